@@ -1,0 +1,1 @@
+"""What every layer needs: errors, budgets, jobs, threads, buffers and disk I/O."""

@@ -1,0 +1,70 @@
+"""Page-aligned buffers, reused so that memory stays bounded and pages are faulted in once."""
+
+import contextlib
+import ctypes
+import mmap
+import threading
+from collections.abc import Iterator
+
+Bytes = bytes | bytearray | memoryview
+
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
+
+_ZEROS = bytes(4 * KIB)
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+
+
+def allocate(size: int) -> memoryview:
+    """A zeroed buffer that suits direct I/O and takes memory only where it is touched."""
+    region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):  # a kernel without huge pages
+        region.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(region)
+
+
+def address_of(view: memoryview) -> int:
+    """Where a writable, non-empty buffer starts."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(view))
+
+
+def is_zero(view: memoryview) -> bool:
+    """Whether a writable buffer holds only zeros. Data is told apart in its first bytes."""
+    head = len(_ZEROS)
+    if not _ZEROS.startswith(view[:head]):
+        return False
+    if len(view) <= head:
+        return True
+    # Comparing the buffer with itself, shifted, reads it once and releases the GIL.
+    start = address_of(view)
+    return bool(_memcmp(start, start + head, len(view) - head) == 0)
+
+
+class BufferPool:
+    """At most `count` buffers of one size. `take` waits for one to be given back."""
+
+    def __init__(self, size: int, count: int) -> None:
+        self.size = size
+        self._free: list[memoryview] = []
+        self._permits = threading.Semaphore(count)
+
+    def take(self) -> memoryview:
+        self._permits.acquire()
+        try:
+            return self._free.pop()  # the last one used is the likeliest to be in a CPU cache
+        except IndexError:
+            return allocate(self.size)
+
+    def give(self, buffer: memoryview) -> None:
+        self._free.append(buffer)
+        self._permits.release()
+
+    @contextlib.contextmanager
+    def borrow(self) -> Iterator[memoryview]:
+        buffer = self.take()
+        try:
+            yield buffer
+        finally:
+            self.give(buffer)

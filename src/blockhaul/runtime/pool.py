@@ -1,0 +1,78 @@
+"""The one worker pool. Work in flight is bounded, and the first error stops the whole job."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from types import TracebackType
+from typing import ParamSpec, Self, TypeVar
+
+from blockhaul.runtime.job import Job
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+
+
+class Pool:
+    """Threads of one job. Once the context is left, none of them is at work."""
+
+    def __init__(self, job: Job, threads: int, name: str) -> None:
+        self._job = job
+        self._threads = threads
+        self._executor = ThreadPoolExecutor(threads, f"blockhaul-{name}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        # A generator that is closed early has not failed.
+        failed = error is not None and not isinstance(error, GeneratorExit)
+        first = self._job.fail(error) if failed and error else None
+        self._executor.shutdown()
+        if first is not None and first is not error:
+            raise first
+
+    def submit(
+        self,
+        work: Callable[_Arguments, _Result],
+        *args: _Arguments.args,
+        **kwargs: _Arguments.kwargs,
+    ) -> Future[_Result]:
+        def guarded() -> _Result:
+            try:
+                return work(*args, **kwargs)
+            except BaseException as error:
+                self._job.fail(error)
+                raise
+
+        return self._executor.submit(guarded)
+
+    def map(
+        self, work: Callable[[_Item], _Result], items: Iterable[_Item], ahead: int | None = None
+    ) -> Iterator[_Result]:
+        """Results in the order of `items`, of which at most `ahead` are taken and not yielded."""
+
+        def checked(item: _Item) -> _Result:
+            self._job.check()
+            return work(item)
+
+        ahead = ahead or 4 * self._threads
+        pending: deque[Future[_Result]] = deque()
+        for item in items:
+            pending.append(self.submit(checked, item))
+            if len(pending) >= ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+    def run(self, work: Callable[[_Item], object], items: Iterable[_Item]) -> None:
+        deque(self.map(work, items), maxlen=0)
+
+
+def batched(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
+    iterator = iter(items)
+    while batch := list(islice(iterator, size)):
+        yield batch

@@ -1,0 +1,27 @@
+"""From the location that a user types to a store."""
+
+import os
+import re
+
+from blockhaul.runtime.errors import UsageError
+from blockhaul.stores.base import Store
+from blockhaul.stores.directory import DirectoryStore
+
+DEFAULT_TIMEOUT = 30.0
+
+
+def open_store(location: str | os.PathLike[str], timeout: float = DEFAULT_TIMEOUT) -> Store:
+    """`timeout` is how many seconds a connection may be silent."""
+    text = os.fspath(location)
+    if not text.strip():
+        raise UsageError("the repository location is empty; give a directory or s3://bucket/prefix")
+    if text.lower().startswith("s3://"):
+        from blockhaul.stores.s3.store import S3Store  # botocore is slow to import
+
+        return S3Store(text, timeout=timeout)
+    if scheme := re.match(r"(?i)s3:|[a-z][a-z0-9+.-]*://", text):
+        raise UsageError(
+            f"a repository location cannot start with {scheme[0]}; give a directory or "
+            "s3://bucket/prefix, with the server's address in AWS_ENDPOINT_URL"
+        )
+    return DirectoryStore(text)

@@ -1,0 +1,84 @@
+"""The one retry policy: exponential backoff with jitter, until a deadline."""
+
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from blockhaul.runtime.errors import (
+    StoreError,
+    ThrottledError,
+    TransientStoreError,
+    UnreachableError,
+)
+from blockhaul.runtime.job import Job
+from blockhaul.stores.base import Store
+from blockhaul.stores.wrapper import Reply, StoreWrapper
+
+_FIRST_PAUSE = 0.1
+_LONGEST_PAUSE = 20.0
+_QUIET_SECONDS = 2.0  # a fault that passes sooner is not worth a warning
+_WARNING_INTERVAL = 30.0
+
+
+@dataclass(frozen=True)
+class RetryPolicy:
+    """For how many seconds one request is retried."""
+
+    faults: float = 300.0
+    throttling: float = 900.0
+    first_contact: float = 5.0
+    """While no connection was ever made: that is more often a wrong address than an outage."""
+
+
+class RetryingStore(StoreWrapper):
+    def __init__(
+        self,
+        inner: Store,
+        job: Job,
+        policy: RetryPolicy,
+        *,
+        reached: bool,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        super().__init__(inner)
+        self._job = job
+        self._policy = policy
+        self._reached = reached
+        self._clock = clock
+        self._next_warning = 0.0
+
+    def _send(self, verb: str, name: str, request: Callable[[], Reply]) -> Reply:
+        first_failure: float | None = None
+        pause = _FIRST_PAUSE
+        while True:
+            self._job.check()
+            try:
+                reply = request()
+            except TransientStoreError as error:
+                now = self._clock()
+                first_failure = now if first_failure is None else first_failure
+                self._back_off(error, now - first_failure, pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+            else:
+                self._reached = True
+                return reply
+
+    def _back_off(self, error: TransientStoreError, failing_for: float, pause: float) -> None:
+        patience = self._patience(error)
+        if failing_for >= patience:
+            raise StoreError(
+                f"{error}; gave up after {failing_for:.0f} s of retries. "
+                f"Check that {self.location} is up and can be reached, then try again"
+            ) from error
+        if failing_for >= _QUIET_SECONDS and self._clock() >= self._next_warning:
+            self._next_warning = self._clock() + _WARNING_INTERVAL
+            self._job.warn(f"{error}; retrying for up to {patience - failing_for:.0f} s")
+        self._job.sleep(min(random.uniform(pause / 2, pause), patience - failing_for))
+
+    def _patience(self, error: TransientStoreError) -> float:
+        if isinstance(error, ThrottledError):
+            return self._policy.throttling
+        if isinstance(error, UnreachableError) and not self._reached:
+            return min(self._policy.first_contact, self._policy.faults)
+        return self._policy.faults
