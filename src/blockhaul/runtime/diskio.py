@@ -9,6 +9,7 @@ import ctypes
 import errno
 import mmap
 import os
+import stat
 from pathlib import Path
 
 from blockhaul.runtime.buffers import KIB, Bytes, address_of
@@ -37,8 +38,12 @@ class DiskFile:
         except OSError:
             self._direct_fd = -1
         self._direct = self._direct_fd >= 0
-        # To anyone else the kernel reports every page as cached.
-        self._sees_cache = os.fstat(fd).st_uid == os.geteuid() or os.access(path, os.W_OK)
+        # A device's cache can be stale, since a filesystem on it writes past that cache. And to
+        # all but a file's owner and writers, the kernel reports every page as cached.
+        status = os.fstat(fd)
+        self._sees_cache = stat.S_ISREG(status.st_mode) and (
+            status.st_uid == os.geteuid() or os.access(path, os.W_OK)
+        )
         self._advise(0, 0, os.POSIX_FADV_RANDOM)  # read-ahead would cache pages behind our back
         self._advise(0, 0, os.POSIX_FADV_NOREUSE)
 

@@ -1,0 +1,90 @@
+"""Blobs: what they are called, how they are referred to, sealed and opened.
+
+Nothing is handed out before both its tag and its hash have been checked.
+"""
+
+from typing import Annotated, NewType
+
+import msgspec
+import zstandard
+from blake3 import blake3
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from blockhaul.repository.config import MAX_BLOCK_SIZE
+from blockhaul.repository.keyring import Bytes32, PackId
+from blockhaul.runtime.buffers import Bytes
+from blockhaul.runtime.errors import DamageError
+
+BlobId = NewType("BlobId", Bytes32)
+
+RAW = b"\x00"
+ZSTD = b"\x01"
+_HEADER_SIZE = 1 + 12  # the codec and the nonce
+BLOB_OVERHEAD = _HEADER_SIZE + 16
+MAX_BLOB_SIZE = MAX_BLOCK_SIZE + BLOB_OVERHEAD
+MAX_PACK_BLOBS = 1 << 16
+
+Ordinal = Annotated[int, msgspec.Meta(ge=0, lt=MAX_PACK_BLOBS)]
+BlobOffset = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
+BlobLength = Annotated[int, msgspec.Meta(ge=BLOB_OVERHEAD, le=MAX_BLOB_SIZE)]
+
+
+class Ref(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """What a blob is, and where. The offset and length hold for the pack's generation 0."""
+
+    id: BlobId
+    pack: PackId
+    ordinal: Ordinal
+    offset: BlobOffset
+    length: BlobLength
+
+
+def hash_blob(key: bytes, plain: Bytes) -> BlobId:
+    return BlobId(blake3(plain, key=key).digest())  # type: ignore[arg-type]
+
+
+def seal_blob(
+    cipher: AESGCM, nonce: bytes, blob_id: BlobId, codec: bytes, payload: Bytes, out: memoryview
+) -> None:
+    out[:_HEADER_SIZE] = codec + nonce
+    cipher.encrypt_into(nonce, payload, blob_id + codec, out[_HEADER_SIZE:])
+
+
+class BlobOpener:
+    """Decrypts and decompresses into the caller's buffer. For one thread."""
+
+    def __init__(self) -> None:
+        self._decompressor = zstandard.ZstdDecompressor()
+        self._scratch = memoryview(b"")
+
+    def open(self, cipher: AESGCM, blob_id: BlobId, sealed: memoryview, out: memoryview) -> int:
+        """Returns the plaintext's length. The caller checks the hash, which depends on the kind."""
+        header = bytes(sealed[:_HEADER_SIZE])
+        codec, nonce = header[:1], header[1:]
+        length = len(sealed) - BLOB_OVERHEAD
+        if length > len(out):
+            raise DamageError("is longer than its place")
+        if codec != RAW and len(self._scratch) < length:
+            self._scratch = memoryview(bytearray(len(out)))
+        payload = (out if codec == RAW else self._scratch)[:length]
+        try:
+            cipher.decrypt_into(nonce, sealed[_HEADER_SIZE:], blob_id + codec, payload)
+        except InvalidTag:
+            raise DamageError("was altered or swapped") from None
+        if codec == RAW:
+            return length
+        if codec != ZSTD:
+            raise DamageError(f"has the unknown codec {codec[0]}")
+        try:
+            return int(self._decompressor.stream_reader(payload).readinto(out))
+        except zstandard.ZstdError:
+            raise DamageError("does not decompress") from None
+
+    def open_block(
+        self, cipher: AESGCM, hash_key: bytes, blob_id: BlobId, sealed: memoryview, out: memoryview
+    ) -> int:
+        length = self.open(cipher, blob_id, sealed, out)
+        if hash_blob(hash_key, out[:length]) != blob_id:
+            raise DamageError("does not match its hash")
+        return length

@@ -1,0 +1,62 @@
+"""Compression that costs next to nothing on data that will not compress."""
+
+from typing import Literal
+
+import zstandard
+
+from blockhaul.repository.blobs import RAW, ZSTD
+from blockhaul.runtime.buffers import Bytes
+from blockhaul.runtime.errors import UsageError
+
+Compression = Literal["auto", "off"] | int
+
+AUTO_LEVEL = 1
+MIN_LEVEL, MAX_LEVEL = -7, 19
+
+_SLICES = 16
+_SLICE_SIZE = 256
+_FULL_TRY_EVERY = 32  # a sample cannot see repeats that lie far apart
+
+
+def check_compression(setting: Compression) -> None:
+    is_level = type(setting) is int and MIN_LEVEL <= setting <= MAX_LEVEL and setting != 0
+    if not is_level and setting not in ("auto", "off"):
+        raise UsageError(
+            f"compression must be auto, off, or a zstd level from {MIN_LEVEL} to {MAX_LEVEL} "
+            f"other than 0, not {setting!r}"
+        )
+
+
+class Compressor:
+    """For one thread. After a blob that did not shrink, it tries a sample of the next first."""
+
+    def __init__(self, setting: Compression) -> None:
+        self._off = setting == "off"
+        self._zstd = zstandard.ZstdCompressor(setting if isinstance(setting, int) else AUTO_LEVEL)
+        self._sampler = zstandard.ZstdCompressor(1)
+        self._failures = 0
+
+    def compress(self, plain: Bytes) -> tuple[bytes, Bytes]:
+        """The codec and the payload."""
+        if self._off:
+            return RAW, plain
+        if self._failures % _FULL_TRY_EVERY == 0 or self._looks_compressible(plain):
+            packed = self._zstd.compress(plain)
+            if _pays(len(packed), len(plain)):
+                self._failures = 0
+                return ZSTD, packed
+        self._failures += 1
+        return RAW, plain
+
+    def _looks_compressible(self, plain: Bytes) -> bool:
+        stride = len(plain) // _SLICES
+        if stride < 4 * _SLICE_SIZE:
+            return True
+        # The slices drift through a page, to meet the zeros that pad small files.
+        starts = [n * stride + n * _SLICE_SIZE % stride for n in range(_SLICES)]
+        sample = b"".join([plain[start : start + _SLICE_SIZE] for start in starts])
+        return _pays(len(self._sampler.compress(sample)), len(sample))
+
+
+def _pays(packed: int, plain: int) -> bool:
+    return packed < plain - plain // 64

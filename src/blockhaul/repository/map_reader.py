@@ -1,0 +1,119 @@
+"""Reading volume maps. Only the nodes asked for are fetched, a level at a time, side by side."""
+
+from collections.abc import Iterable, Iterator
+
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from blockhaul.repository.blobs import BlobOpener, Ref
+from blockhaul.repository.keyring import META
+from blockhaul.repository.maps import (
+    FANOUT_BITS,
+    LEAF,
+    MAX_NODE_SIZE,
+    SLOT_MASK,
+    Children,
+    Node,
+    block_count,
+    decode_node,
+    root_id,
+    top_level,
+)
+from blockhaul.repository.pack_reader import SPAN_SLACK, OnDamage, PackReader, raise_damage, spans
+from blockhaul.repository.repo import Repo
+from blockhaul.repository.snapshots import VOLUME, Member
+from blockhaul.runtime.buffers import KIB, MIB
+from blockhaul.runtime.errors import DamageError, NewerFormatError
+from blockhaul.runtime.lru import Lru
+from blockhaul.runtime.pool import Pool, batched
+
+NODES_AT_ONCE = 128
+# Inner nodes are few and lie together, so fetching those in between is cheap. Doing the same for
+# leaves would make the bytes of a small incremental follow the size of the volume.
+_INNER_GAP = 256 * KIB
+
+
+class NodeReader:
+    """Safe to call from many threads. A node that `on_damage` lets pass counts as absent."""
+
+    def __init__(self, repo: Repo, on_damage: OnDamage = raise_damage) -> None:
+        self.repo = repo
+        self._on_damage = on_damage
+        self._packs = PackReader(repo, META)
+        self._hash_key = repo.keyring.hash_key("node")
+        self._leaves: Lru[Ref, Children] = Lru(64)
+        self._inner: Lru[Ref, Children] = Lru(2 * NODES_AT_ONCE)
+
+    def read(self, level: int, refs: Iterable[Ref]) -> dict[Ref, Children]:
+        cache = self._leaves if level == LEAF else self._inner
+        wanted = {ref: cache.get(ref) for ref in refs}
+        found = {ref: children for ref, children in wanted.items() if children is not None}
+
+        def fetch(span: list[Ref]) -> None:
+            opener, plain = BlobOpener(), memoryview(bytearray(MAX_NODE_SIZE))
+
+            def visit(ref: Ref, cipher: AESGCM, sealed: memoryview) -> None:
+                length = opener.open(cipher, ref.id, sealed, plain)
+                stored_level, children = decode_node(self._hash_key, ref.id, plain[:length])
+                if stored_level != level:
+                    raise DamageError("is a node of another level")
+                found[ref] = children
+                cache.put(ref, children)
+
+            size = span[-1].offset + span[-1].length - span[0].offset + SPAN_SLACK
+            self._packs.fetch(span, memoryview(bytearray(size)), visit, self._on_damage)
+
+        gap = 0 if level == LEAF else _INNER_GAP
+        requests = list(spans(wanted.keys() - found.keys(), size=MIB, gap=gap))
+        if len(requests) == 1:
+            fetch(requests[0])
+        elif requests:
+            with Pool(self.repo.job, self.repo.job.budget.fetchers, "map") as pool:
+                pool.run(fetch, requests)
+        return found
+
+
+class MapReader:
+    """One member's map. Within a level, nodes and blocks are numbered from the volume's start."""
+
+    def __init__(self, nodes: NodeReader, member: Member) -> None:
+        if member.kind != VOLUME:
+            raise NewerFormatError(f"member {member.name} is a {member.kind}; upgrade blockhaul")
+        if member.root != root_id(nodes.repo.keyring, member.size, member.block_size, member.top):
+            raise DamageError(f"the root of member {member.name} does not match its hash")
+        self.node_reader = nodes
+        self.member = member
+        self.block_size = member.block_size
+        self.block_count = block_count(member.size, member.block_size)
+        self.top_level = top_level(member.size, member.block_size)
+
+    def refs(self, level: int, numbers: Iterable[int]) -> dict[int, Ref]:
+        """Those of the given nodes or blocks that exist."""
+        numbers = list(numbers)
+        if level >= self.top_level:
+            top = self.member.top
+            return {0: top} if top and level == self.top_level and 0 in numbers else {}
+        parents = self.nodes(level + 1, {number >> FANOUT_BITS for number in numbers})
+        return {
+            number: ref
+            for number in numbers
+            if (parent := parents.get(number >> FANOUT_BITS))
+            and (ref := parent.children.get(number & SLOT_MASK))
+        }
+
+    def nodes(self, level: int, numbers: Iterable[int]) -> dict[int, Node]:
+        refs = self.refs(level, numbers)
+        read = self.node_reader.read(level, refs.values())
+        return {number: Node(ref, read[ref]) for number, ref in refs.items() if ref in read}
+
+    def walk(self, level: int, first: int = 0, end: int = 1 << 63) -> Iterator[tuple[int, Ref]]:
+        """The nodes or blocks that exist in a range of numbers, in order."""
+        if level >= self.top_level:
+            yield from self.refs(level, range(first, min(end, 1))).items()
+            return
+        parents = self.walk(level + 1, first >> FANOUT_BITS, (end + SLOT_MASK) >> FANOUT_BITS)
+        for batch in batched(parents, NODES_AT_ONCE):
+            read = self.node_reader.read(level + 1, (ref for _, ref in batch))
+            for parent_number, parent in batch:
+                for slot, ref in read.get(parent, {}).items():
+                    if first <= (number := parent_number << FANOUT_BITS | slot) < end:
+                        yield number, ref

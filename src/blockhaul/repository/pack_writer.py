@@ -1,0 +1,153 @@
+"""Filling packs and uploading them meanwhile. Memory is a fixed number of pack buffers."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+
+from blockhaul.repository.blobs import BLOB_OVERHEAD, BlobId, Ref, seal_blob
+from blockhaul.repository.keyring import DATA
+from blockhaul.repository.packs import (
+    BLOCK,
+    NODE,
+    TABLE_ENTRY_SIZE,
+    TABLE_OVERHEAD,
+    TableEntry,
+    encode_table,
+    pack_name,
+)
+from blockhaul.repository.repo import Repo
+from blockhaul.runtime.buffers import BufferPool, Bytes
+from blockhaul.runtime.pool import Pool
+
+_MOST_BLOBS = 4096  # keeps tables small, and tiny blobs from waiting long to be indexed
+
+
+class OpenPack:
+    def __init__(self, repo: Repo, area: str, buffer: memoryview) -> None:
+        self.id, self.cipher = repo.keyring.new_pack(area)
+        self.buffer = buffer
+        self.refs: list[Ref] = []
+        self.used = 0
+        self.nonce_prefix = os.urandom(8)
+
+    def has_room(self, length: int) -> bool:
+        table = (len(self.refs) + 1) * TABLE_ENTRY_SIZE + TABLE_OVERHEAD
+        return self.used + length + table <= len(self.buffer) and len(self.refs) < _MOST_BLOBS
+
+
+class PackWriter:
+    """The packs of one area. A reference may be stored only after `finish` has returned."""
+
+    def __init__(
+        self,
+        repo: Repo,
+        area: str,
+        buffers: BufferPool,
+        uploads: Pool,
+        on_durable: Callable[[list[Ref]], None] | None = None,
+    ) -> None:
+        self._repo = repo
+        self._area = area
+        self._buffers = buffers
+        self._uploads = uploads
+        self._on_durable = on_durable
+        self._idle: list[Lane] = []
+        self._in_flight: set[Future[None]] = set()
+
+    @contextlib.contextmanager
+    def lane(self) -> Iterator["Lane"]:
+        """An open pack for one thread, so that neighbours in a volume stay neighbours."""
+        try:
+            lane = self._idle.pop()
+        except IndexError:
+            lane = Lane(self)
+        yield lane
+        self._idle.append(lane)
+
+    def flush(self) -> None:
+        """Start uploading every open pack. No lane may be in use."""
+        while self._idle:
+            self._idle.pop().close()
+
+    def finish(self) -> None:
+        """Return once every pack is durable."""
+        self.flush()
+        for upload in self._in_flight.copy():
+            upload.result()
+
+    def open_pack(self) -> OpenPack:
+        buffer = self._buffers.take()
+        try:
+            self._repo.job.check()
+        except BaseException:
+            self._buffers.give(buffer)  # others may be waiting to learn the same
+            raise
+        return OpenPack(self._repo, self._area, buffer)
+
+    def close_pack(self, pack: OpenPack) -> None:
+        if not pack.refs:
+            self._buffers.give(pack.buffer)
+            return
+        upload = self._uploads.submit(self._upload, pack)
+        self._in_flight.add(upload)
+        upload.add_done_callback(self._forget_if_durable)
+
+    def _forget_if_durable(self, upload: Future[None]) -> None:
+        if upload.exception() is None:
+            self._in_flight.discard(upload)
+
+    def _upload(self, pack: OpenPack) -> None:
+        try:
+            name = pack_name(self._area, pack.id)
+            kind = BLOCK if self._area == DATA else NODE
+            entries = [TableEntry(r.ordinal, kind, r.id, r.offset, r.length) for r in pack.refs]
+            table = encode_table(self._repo.sealer, name, entries)
+            size = pack.used + len(table)
+            pack.buffer[pack.used : size] = table
+            self._repo.store.put(name, pack.buffer[:size])
+        finally:
+            self._buffers.give(pack.buffer)
+        if self._on_durable:
+            self._on_durable(pack.refs)
+
+
+class Lane:
+    def __init__(self, writer: PackWriter) -> None:
+        self._writer = writer
+        self._pack: OpenPack | None = None
+        self.waited = 0.0  # seconds without a buffer, since all were being uploaded
+
+    def add(
+        self,
+        blob_id: BlobId,
+        codec: bytes,
+        payload: Bytes,
+        claim: Callable[[BlobId, Ref], Ref] | None = None,
+    ) -> tuple[Ref, bool]:
+        """The blob's reference, and whether it was stored here.
+
+        `claim` is offered the place, and returns another if some other thread came first.
+        """
+        length = len(payload) + BLOB_OVERHEAD
+        pack = self._pack
+        if pack is None or not pack.has_room(length):
+            self.close()
+            start = time.perf_counter()
+            pack = self._pack = self._writer.open_pack()
+            self.waited += time.perf_counter() - start
+        ref = Ref(blob_id, pack.id, len(pack.refs), pack.used, length)
+        if claim and (first := claim(blob_id, ref)) is not ref:
+            return first, False
+        nonce = pack.nonce_prefix + ref.ordinal.to_bytes(4)
+        out = pack.buffer[pack.used : pack.used + length]
+        seal_blob(pack.cipher, nonce, blob_id, codec, payload, out)
+        pack.refs.append(ref)
+        pack.used += length
+        return ref, True
+
+    def close(self) -> None:
+        if self._pack is not None:
+            pack, self._pack = self._pack, None
+            self._writer.close_pack(pack)

@@ -1,0 +1,82 @@
+"""The layout of a pack: its name, its generations and its table of contents."""
+
+import re
+from typing import NamedTuple
+
+import msgspec
+
+from blockhaul.repository.blobs import MAX_PACK_BLOBS, BlobId, BlobLength, BlobOffset, Ordinal
+from blockhaul.repository.keyring import PackId
+from blockhaul.repository.repo import Repo
+from blockhaul.repository.sealing import SEAL_OVERHEAD, Sealer
+from blockhaul.runtime.buffers import KIB
+from blockhaul.runtime.errors import DamageError
+from blockhaul.stores.base import Store
+
+BLOCK, NODE = 0, 1  # kinds of blob
+
+TABLE_ENTRY_SIZE = 52  # at most
+TABLE_OVERHEAD = 5 + SEAL_OVERHEAD + 4
+_MAX_TABLE_SIZE = MAX_PACK_BLOBS * TABLE_ENTRY_SIZE + TABLE_OVERHEAD
+_FIRST_TABLE_READ = 32 * KIB
+_NAME = re.compile(r"(?:data|meta)/[0-9a-f]{2}/([0-9a-f]{64})\.(0|[1-9][0-9]{0,8})")
+
+
+class TableEntry(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    ordinal: Ordinal
+    kind: int
+    id: BlobId
+    offset: BlobOffset
+    length: BlobLength
+
+
+class Generation(NamedTuple):
+    number: int
+    name: str
+    size: int
+
+
+def pack_name(area: str, pack: PackId, generation: int = 0) -> str:
+    return f"{_pack_prefix(area, pack)}{generation}"
+
+
+def _pack_prefix(area: str, pack: PackId) -> str:
+    # Two digits of sharding keep a listing of one pack cheap in a directory.
+    return f"{area}/{pack[:1].hex()}/{pack.hex()}."
+
+
+def newest_generation(store: Store, area: str, pack: PackId) -> Generation | None:
+    generations = (
+        Generation(int(match[2]), found.name, found.size)
+        for found in store.list(_pack_prefix(area, pack))
+        if (match := _NAME.fullmatch(found.name))
+    )
+    return max(generations, default=None)
+
+
+def encode_table(sealer: Sealer, name: str, entries: list[TableEntry]) -> bytes:
+    sealed = sealer.seal_record(name, entries)
+    return sealed + len(sealed).to_bytes(4)
+
+
+def read_table(repo: Repo, generation: Generation) -> list[TableEntry]:
+    """In the order of the pack. The blobs and the table are checked to cover all its bytes."""
+    name, size = generation.name, generation.size
+    tail = _read_tail(repo, generation, min(size, _FIRST_TABLE_READ))
+    length = int.from_bytes(tail[-4:]) + 4
+    if length > min(size, _MAX_TABLE_SIZE):
+        raise DamageError(f"{name} was altered or cut short")
+    if length > len(tail):
+        tail = _read_tail(repo, generation, length)
+    entries = repo.sealer.open_record(name, tail[-length:-4], list[TableEntry])
+    starts = [entry.offset for entry in entries] + [size - length]
+    if starts != [0] + [entry.offset + entry.length for entry in entries]:
+        raise DamageError(f"{name} has bytes added or taken out")
+    return entries
+
+
+def _read_tail(repo: Repo, generation: Generation, length: int) -> memoryview:
+    tail = memoryview(bytearray(length))
+    if length < 4 or repo.store.get_into(generation.name, generation.size - length, tail) < length:
+        raise DamageError(f"{generation.name} was cut short")
+    return tail

@@ -1,0 +1,148 @@
+"""An unlocked repository as one job sees it, and how one is made and opened."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Self
+
+from blake3 import blake3
+
+from blockhaul.repository.config import (
+    CONFIG,
+    FORMAT_VERSION,
+    Config,
+    check_block_size,
+    decode_config,
+    encode_config,
+    open_config,
+)
+from blockhaul.repository.keyring import Keyring
+from blockhaul.repository.keys import KEYS, unlock, write_key
+from blockhaul.repository.sealing import Record, Sealer
+from blockhaul.repository.secrets import Secret
+from blockhaul.runtime.errors import (
+    DamageError,
+    NoRepositoryError,
+    ObjectExistsError,
+    ObjectMissingError,
+    RepositoryExistsError,
+    StoreError,
+)
+from blockhaul.runtime.job import Job
+from blockhaul.stores.base import Store
+from blockhaul.stores.metered import MeteredStore
+from blockhaul.stores.probe import PROBE_PREFIX, probe
+from blockhaul.stores.retrying import RetryingStore, RetryPolicy
+
+
+class Repo:
+    def __init__(
+        self,
+        backend: Store,
+        retry: RetryPolicy,
+        job: Job,
+        config: Config,
+        key_id: str,
+        keyring: Keyring,
+    ) -> None:
+        self.backend = backend
+        self.store = _wrap(backend, job, retry, reached=True)
+        self.job = job
+        self.config = config
+        self.key_id = key_id
+        self.keyring = keyring
+        self.sealer = Sealer(keyring.metadata_key, config.repository)
+        self._retry = retry
+
+    def for_job(self, job: Job, retry: RetryPolicy | None = None) -> Self:
+        return type(self)(
+            self.backend, retry or self._retry, job, self.config, self.key_id, self.keyring
+        )
+
+    def name_tag(self, name: str) -> str:
+        return blake3(name.encode(), key=self.keyring.hash_key("name")).hexdigest(16)
+
+    def read_record(self, name: str, kind: type[Record]) -> Record:
+        return self.sealer.open_record(name, self.store.get(name), kind)
+
+    def write_record(self, name: str, record: object) -> None:
+        self.store.put(name, self.sealer.seal_record(name, record))
+
+    def claim(self, name: str, record: object) -> bool:
+        """Put a record if the name is free. Returns whether the object there is this one."""
+        return _claim(self.store, name, self.sealer.seal_record(name, record))
+
+
+def create_repo(
+    backend: Store, retry: RetryPolicy, job: Job, ask: Callable[[], Secret], block_size: int
+) -> Repo:
+    check_block_size(block_size)
+    store = _wrap(backend, job, retry, reached=False)
+    _require_empty(store)
+    secret = ask()
+    if not probe(store):
+        job.warn(
+            f"{store.location} ignores put-if-absent. Backups are safe there, "
+            "but nothing may delete from the repository while one runs"
+        )
+    keyring = Keyring.generate()
+    config = Config(FORMAT_VERSION, os.urandom(32), [], block_size)
+    # The key comes first, so that no crash leaves a config that nothing opens.
+    key_id = write_key(store, config.repository, keyring, secret, "")
+    repo = Repo(backend, retry, job, config, key_id, keyring)
+    if not _claim(store, CONFIG, encode_config(config, repo.sealer)):
+        with contextlib.suppress(StoreError):
+            store.delete(KEYS + key_id)
+        raise _exists(store)
+    return repo
+
+
+def open_repo(backend: Store, retry: RetryPolicy, job: Job, ask: Callable[[], Secret]) -> Repo:
+    store = _wrap(backend, job, retry, reached=False)
+    try:
+        outer = decode_config(store.get(CONFIG))
+    except ObjectMissingError:
+        if any(store.list("snapshots/")) and any(store.list(KEYS)):
+            raise DamageError(
+                f"{store.location} has snapshots but no {CONFIG}; put that object back from a copy"
+            ) from None
+        raise NoRepositoryError(
+            f"there is no repository at {store.location}; "
+            "check the location, or create one with `blockhaul init`"
+        ) from None
+    key_id, keyring = unlock(store, outer.repository, ask())
+    config = open_config(outer, Sealer(keyring.metadata_key, outer.repository))
+    return Repo(backend, retry, job, config, key_id, keyring)
+
+
+def _wrap(backend: Store, job: Job, retry: RetryPolicy, *, reached: bool) -> Store:
+    return RetryingStore(MeteredStore(backend, job), job, retry, reached=reached)
+
+
+def _claim(store: Store, name: str, data: bytes) -> bool:
+    try:
+        store.put(name, data, if_absent=True)
+    except ObjectExistsError:
+        try:  # an earlier attempt may have landed although its reply was lost
+            return store.get(name) == data
+        except ObjectMissingError:
+            return False
+    return True
+
+
+def _require_empty(store: Store) -> None:
+    """What an interrupted `init` left does not count."""
+    for found in store.list(""):
+        if not found.name.startswith((KEYS, PROBE_PREFIX)):
+            if any(other.name == CONFIG for other in store.list(CONFIG)):
+                raise _exists(store)
+            raise StoreError(
+                f"{store.location} is not empty (it holds {found.name}); "
+                "choose an empty directory or prefix"
+            )
+
+
+def _exists(store: Store) -> RepositoryExistsError:
+    return RepositoryExistsError(
+        f"there is a repository at {store.location} already; use it, or choose another location"
+    )

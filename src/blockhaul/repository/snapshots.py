@@ -1,0 +1,117 @@
+"""The `snapshots/` objects: their names, their records, and which of them count."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Annotated, cast
+
+import msgspec
+
+from blockhaul.repository.blobs import BlobId, Ref
+from blockhaul.repository.config import BlockSize
+from blockhaul.repository.prunes import look
+from blockhaul.repository.repo import Repo
+from blockhaul.runtime.errors import DamageError, ObjectMissingError
+from blockhaul.runtime.pool import Pool
+from blockhaul.volumes.base import MAX_VOLUME_SIZE
+
+VOLUME = "volume"
+LAST_TIME = (1 << 63) - 1
+_NAME = re.compile(
+    r"snapshots/([0-9a-f]{32})/([0-7][0-9a-f]{15})-(0|[1-9][0-9]{0,9})-([0-9a-f]{32})"
+)
+
+
+@dataclass(frozen=True)
+class SnapshotKey:
+    """All that the name of a snapshot's object tells."""
+
+    tag: str
+    time: int  # Unix nanoseconds
+    number: int  # of the newest prune plan when the backup began
+    id: str
+
+    @property
+    def object_name(self) -> str:
+        # Time runs backwards, so that a name's newest snapshot lists first.
+        return f"snapshots/{self.tag}/{LAST_TIME - self.time:016x}-{self.number}-{self.id}"
+
+
+class Member(msgspec.Struct, frozen=True):
+    name: str
+    kind: str
+    size: Annotated[int, msgspec.Meta(ge=0, le=MAX_VOLUME_SIZE)]
+    block_size: BlockSize
+    blocks: int  # that are not zero
+    root: BlobId
+    top: Ref | None
+    token: str | None
+
+
+class SnapshotRecord(msgspec.Struct, frozen=True, tag="snapshot"):
+    name: str
+    host: str
+    source: str
+    tags: list[str]
+    parent: str | None
+    members: list[Member]
+    attachments: dict[str, bytes]
+    avoided: bytes  # the digest of the damage records that the backup steered clear of
+    partial: bool = False
+
+
+class Fence(msgspec.Struct, frozen=True, tag="fence"):
+    """Takes the name of a snapshot that must never be committed."""
+
+
+_Stored = cast(type[SnapshotRecord | Fence], SnapshotRecord | Fence)
+
+
+@dataclass(frozen=True)
+class StoredSnapshot:
+    key: SnapshotKey
+    record: SnapshotRecord
+
+
+OnDamagedSnapshot = Callable[[SnapshotKey, DamageError], None]
+
+
+def snapshot_keys(repo: Repo, tag: str | None = None) -> Iterator[SnapshotKey]:
+    """Fences included. The keys of one name come newest first."""
+    for found in repo.store.list_sorted(f"snapshots/{tag}/" if tag else "snapshots/"):
+        if match := _NAME.fullmatch(found.name):
+            yield SnapshotKey(match[1], LAST_TIME - int(match[2], 16), int(match[3]), match[4])
+
+
+def read_snapshot(repo: Repo, key: SnapshotKey) -> StoredSnapshot | None:
+    """None for a fence, a checkpoint, or one that is gone. It may still not count."""
+    try:
+        record = repo.read_record(key.object_name, _Stored)
+    except ObjectMissingError:
+        return None
+    if isinstance(record, Fence) or record.partial:
+        return None
+    return StoredSnapshot(key, record)
+
+
+def read_counting(
+    repo: Repo, keys: Iterable[SnapshotKey], on_damage: OnDamagedSnapshot
+) -> list[StoredSnapshot]:
+    """Those of `keys` that are snapshots and count, oldest first."""
+    damaged: list[tuple[SnapshotKey, DamageError]] = []
+
+    def read(key: SnapshotKey) -> StoredSnapshot | None:
+        try:
+            return read_snapshot(repo, key)
+        except DamageError as error:
+            damaged.append((key, error))
+            return None
+
+    with Pool(repo.job, repo.job.budget.fetchers, "snapshots") as pool:
+        seen = [snapshot for snapshot in pool.map(read, keys) if snapshot]
+    after = look(repo)
+    for key, error in damaged:
+        if after.counts(key.id, key.number):
+            on_damage(key, error)
+    counting = (found for found in seen if after.counts(found.key.id, found.key.number))
+    return sorted(counting, key=lambda found: (found.key.time, found.key.id))

@@ -1,0 +1,1 @@
+"""Things with a size and bytes: the Volume and Source interfaces and their back ends."""

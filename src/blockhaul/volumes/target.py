@@ -1,0 +1,161 @@
+"""Opening a file or device for a restore. Every refusal comes before the first write."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import stat
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from blockhaul.runtime.diskio import DiskFile
+from blockhaul.runtime.errors import VolumeError
+from blockhaul.runtime.newfile import NewFile
+from blockhaul.runtime.text import path_text
+from blockhaul.volumes.file import FileVolume, explained
+
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+@dataclass(frozen=True)
+class TargetRules:
+    overwrite: bool = False
+    force_in_use: bool = False
+    dry_run: bool = False
+
+
+@dataclass(frozen=True)
+class Target:
+    volume: FileVolume | None  # None for a file that a dry run would create
+    is_new: bool  # it reads as zeros, and is discarded unless the restore succeeds
+
+
+def status_of(path: Path) -> os.stat_result | None:
+    with explained(f"look at {path_text(path)}"), contextlib.suppress(FileNotFoundError):
+        return path.stat()
+    return None
+
+
+def is_stream(path: Path, rules: TargetRules) -> bool:
+    """Whether `path` can only be written from start to end, as a pipe or a tape."""
+    status = status_of(path)
+    if status and stat.S_ISCHR(status.st_mode):
+        if not rules.overwrite and status.st_rdev != os.stat(os.devnull).st_rdev:
+            raise _needs_overwrite(path, "is a device")
+        return True
+    return bool(status and stat.S_ISFIFO(status.st_mode))
+
+
+def check_directory(path: Path, rules: TargetRules) -> None:
+    with explained(f"restore into the directory {path_text(path)}"):
+        if path.exists() and not path.is_dir():
+            raise VolumeError(
+                f"{path_text(path)} is not a directory, and the snapshot has several members; "
+                "give a directory, or choose one with --member"
+            )
+        if not rules.overwrite and path.exists() and set(os.listdir(path)) - {"lost+found"}:
+            raise _needs_overwrite(path, "is a directory that is not empty")
+
+
+@contextlib.contextmanager
+def open_target(path: Path, size: int, rules: TargetRules) -> Iterator[Target]:
+    """If the context ends without an exception, the target is durable under its name."""
+    status = status_of(path)
+    if status is None or (stat.S_ISREG(status.st_mode) and not (status.st_size or rules.overwrite)):
+        opener = _create(path, size, status, rules)
+    elif not (stat.S_ISREG(status.st_mode) or stat.S_ISBLK(status.st_mode)):
+        raise VolumeError(f"{path_text(path)} is no file or block device; choose another target")
+    elif not rules.overwrite:
+        raise _needs_overwrite(path, "exists")
+    else:
+        opener = _reopen(path, size, status, rules)
+    with opener as target:
+        yield target
+
+
+@contextlib.contextmanager
+def _create(
+    path: Path, size: int, empty_file: os.stat_result | None, rules: TargetRules
+) -> Iterator[Target]:
+    label = path_text(path)
+    if rules.dry_run:
+        yield Target(None, is_new=True)
+        return
+    with contextlib.ExitStack() as stack:
+        with explained(f"create {label} with {size} bytes"):
+            real = path.resolve()
+            if real.parent == Path("/dev"):  # a mistyped device would be restored into memory
+                raise VolumeError(f"there is no device {label}; check its name with lsblk")
+            new = stack.enter_context(NewFile(real, 0o600))
+            os.ftruncate(new.file.fd, size)
+            if empty_file:
+                with contextlib.suppress(PermissionError):
+                    os.fchown(new.file.fd, empty_file.st_uid, empty_file.st_gid)
+                os.fchmod(new.file.fd, stat.S_IMODE(empty_file.st_mode))
+        yield Target(FileVolume(new.file, label), is_new=True)
+        with explained(f"finish {label}"):
+            new.publish(replace=empty_file is not None)
+
+
+@contextlib.contextmanager
+def _reopen(path: Path, size: int, status: os.stat_result, rules: TargetRules) -> Iterator[Target]:
+    label = path_text(path)
+    is_device = stat.S_ISBLK(status.st_mode)
+    flags = os.O_RDONLY if rules.dry_run else os.O_RDWR
+    if is_device and not rules.force_in_use:
+        flags |= os.O_EXCL  # fails if it is mounted, and keeps it from being mounted meanwhile
+    with explained(f"open {label}"):
+        try:
+            file = DiskFile(os.open(path, flags), writable=not rules.dry_run)
+        except OSError as error:
+            if error.errno == errno.EBUSY:
+                raise _in_use(label, "is mounted, or held by another program") from error
+            raise
+    with contextlib.closing(file):
+        with explained(f"prepare {label} for {size} bytes"):
+            if not rules.force_in_use:
+                _refuse_if_in_use(file.fd, label, lock=not rules.dry_run)
+            if not (is_device or rules.dry_run):
+                os.ftruncate(file.fd, size)
+            volume = FileVolume(file, label)
+        if is_device:
+            check_fits(label, volume.size, size)
+        yield Target(volume, is_new=False)
+        if not rules.dry_run:
+            volume.flush()
+
+
+def check_fits(label: str, capacity: int, size: int) -> None:
+    if capacity < size:
+        raise VolumeError(
+            f"{label} holds {capacity} bytes and the volume needs {size}; choose a larger target"
+        )
+
+
+def _refuse_if_in_use(fd: int, label: str, *, lock: bool) -> None:
+    """QEMU marks its images with byte locks. Taking one also keeps it out while we write."""
+    whole_file = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+    try:
+        if lock:
+            fcntl.fcntl(fd, fcntl.F_OFD_SETLK, whole_file)
+        elif _FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, whole_file))[0] != fcntl.F_UNLCK:
+            raise BlockingIOError
+    except (BlockingIOError, PermissionError):
+        raise _in_use(label, "is locked by another program, such as QEMU") from None
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.EINVAL, errno.EOPNOTSUPP):
+            raise
+    for backing in Path("/sys/block").glob("loop*/loop/backing_file"):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.stat(backing.read_bytes().rstrip(b"\n")), os.fstat(fd)):
+                raise _in_use(label, f"is attached to /dev/{backing.parts[3]}")
+
+
+def _needs_overwrite(path: Path, state: str) -> VolumeError:
+    return VolumeError(f"{path_text(path)} {state}; pass --overwrite, or choose another target")
+
+
+def _in_use(label: str, state: str) -> VolumeError:
+    return VolumeError(f"{label} {state}; release it first, or pass --force-in-use")
