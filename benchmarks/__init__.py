@@ -1,0 +1,1 @@
+"""Measures blockhaul beside its peers. See README.md in this directory."""
