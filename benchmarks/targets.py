@@ -1,0 +1,134 @@
+"""The figure that each scenario is meant to reach, worked out from its medians."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from benchmarks.bench import Key
+from benchmarks.files import MIB
+from benchmarks.measure import Sample
+
+US = "blockhaul"
+PEERS = ("restic", "borg", "kopia")
+# The most by which Kopia has been seen to back up faster than restic. It restored more slowly.
+KOPIA_OVER_RESTIC = 1.4
+SAME_MEMORY = 1.1
+
+
+@dataclass(frozen=True)
+class Target:
+    what: str
+    measured: float | None
+    limit: float
+    at_least: bool
+    unit: str = "x"
+
+    @property
+    def verdict(self) -> str:
+        if self.measured is None:
+            return "not measured"
+        met = self.measured >= self.limit if self.at_least else self.measured <= self.limit
+        return "met" if met else "missed"
+
+
+class Medians(dict[Key, Sample]):
+    def value(self, case: str, step: str, tool: str = US, field: str = "wall") -> float | None:
+        return getattr(self.get(Key(case, step, tool)), field, None)
+
+    def fastest(self, case: str, step: str, tools: tuple[str, ...]) -> str:
+        ran = [k for k in self if (k.case, k.step) == (case, step) and k.tool.startswith(tools)]
+        return min(ran, key=lambda key: self[key].wall).tool if ran else "none ran"
+
+
+Targets = Iterator[Target]
+
+
+def _ratio(top: float | None, bottom: float | None, factor: float = 1) -> float | None:
+    return None if top is None or not bottom else factor * top / bottom
+
+
+def _speed(m: Medians, case: str, step: str, peer: str, limit: float, role: str = "") -> Target:
+    ratio = _ratio(m.value(case, step, peer), m.value(case, step))
+    against = f"{role} ({peer})" if role else peer
+    return Target(f"{case}: {step} speed against {against}", ratio, limit, True)
+
+
+def _against_peers(m: Medians, case: str, backup: float, restore: float) -> Targets:
+    for step, limit in (("backup", backup), ("restore", restore)):
+        yield _speed(m, case, step, m.fastest(case, step, PEERS), limit, "the fastest peer")
+    if m.value(case, "backup", "kopia") is None:
+        kopia = _ratio(m.value(case, "backup", "restic"), KOPIA_OVER_RESTIC)
+        what = f"{case}: backup speed against Kopia, estimated as {KOPIA_OVER_RESTIC}x restic"
+        yield Target(what, _ratio(kopia, m.value(case, "backup")), backup, True)
+
+
+def random(m: Medians) -> Targets:
+    yield from _against_peers(m, "random", 3.5, 2)
+    ours, floor = (m.value("random", "backup", tool, "cpu") for tool in (US, "floor"))
+    yield Target("random: backup CPU against the floor", _ratio(ours, floor), 1.2, False)
+
+
+def usr(m: Medians) -> Targets:
+    yield from _against_peers(m, "usr", 2.5, 1.7)
+    ours, restic = (m.value("usr", "backup", tool, "stored") for tool in (US, "restic"))
+    yield Target("usr: bytes stored against restic", _ratio(ours, restic), 1.15, False)
+
+
+def s3(m: Medians) -> Targets:
+    for case in ("random", "usr"):
+        yield _speed(m, case, "backup", "restic", 2)
+        yield _speed(m, case, "restore", "restic", 1.3)
+
+
+def cinder(m: Medians) -> Targets:
+    yield _speed(m, "10 GB", "backup", "cinder zlib", 20)
+    yield _speed(m, "10 GB", "backup", "cinder zstd", 8)
+
+
+def sparse(m: Medians) -> Targets:
+    for step in ("backup", "restore"):
+        ratio = _ratio(m.value("sparse", step), m.value("dense", step))
+        yield Target(f"{step} time, sparse against dense", ratio, 1.2, False)
+
+
+def zeros(m: Medians) -> Targets:
+    best = m.fastest("zeros", "read", ("bare read",))
+    share = _ratio(m.value("zeros", "read", best), m.value("zeros", "backup"), 100)
+    yield Target(f"backup speed against the best bare read ({best})", share, 80, True, "%")
+
+
+def changed(m: Medians) -> Targets:
+    for what, field in (("requests", "requests"), ("time", "wall")):
+        large, small = (m.value(case, "incremental", US, field) for case in ("1 TiB", "10 GiB"))
+        yield Target(f"{what}, 1 TiB against 10 GiB", _ratio(large, small), 2, False)
+
+
+def none(m: Medians) -> Targets:
+    yield from ()
+
+
+def clone(m: Medians) -> Targets:
+    whole = m.value("origin", "backup", US, "stored")
+    for case in ("fresh", "100 incrementals"):
+        for step, limit in (("default budget", 1), ("1/64 of the index", 5)):
+            share = _ratio(m.value(case, step, US, "stored"), whole, 100)
+            yield Target(f"{case}, {step}: share uploaded", share, limit, False, "%")
+
+
+def latency(m: Medians) -> Targets:
+    for step in ("backup", "restore"):
+        share = _ratio(m.value("0 ms", step), m.value("50 ms", step), 100)
+        yield Target(f"{step} throughput, 50 ms against 0 ms", share, 80, True, "%")
+
+
+def memory(m: Medians) -> Targets:
+    for step in ("backup", "restore", "verify"):
+        peak = max(sample.memory or 0 for key, sample in m.items() if key.step == step)
+        yield Target(f"{step}: highest peak memory", peak / MIB, 256, False, " MiB")
+        large, small = (m.value(case, step, US, "memory") for case in ("20 GiB", "2 GiB"))
+        what = f"{step}: peak memory, 20 GiB against 2 GiB"
+        yield Target(what, _ratio(large, small), SAME_MEMORY, False)
+
+
+def startup(m: Medians) -> Targets:
+    ratio = _ratio(m.value("startup", "start"), m.value("startup", "start", "python"))
+    yield Target("start-up time against importing asyncio", ratio, 3, False)
