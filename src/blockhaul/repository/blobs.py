@@ -3,6 +3,7 @@
 Nothing is handed out before both its tag and its hash have been checked.
 """
 
+import threading
 from typing import Annotated, NewType
 
 import msgspec
@@ -41,7 +42,7 @@ class Ref(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 def hash_blob(key: bytes, plain: Bytes) -> BlobId:
-    return BlobId(blake3(plain, key=key).digest())  # type: ignore[arg-type]
+    return BlobId(blake3(plain, key=key).digest())
 
 
 def seal_blob(
@@ -51,8 +52,8 @@ def seal_blob(
     cipher.encrypt_into(nonce, payload, blob_id + codec, out[_HEADER_SIZE:])
 
 
-class BlobOpener:
-    """Decrypts and decompresses into the caller's buffer. For one thread."""
+class BlobOpener(threading.local):
+    """Decrypts and decompresses into the caller's buffer. Each thread has its own state."""
 
     def __init__(self) -> None:
         self._decompressor = zstandard.ZstdDecompressor()
@@ -80,11 +81,3 @@ class BlobOpener:
             return int(self._decompressor.stream_reader(payload).readinto(out))
         except zstandard.ZstdError:
             raise DamageError("does not decompress") from None
-
-    def open_block(
-        self, cipher: AESGCM, hash_key: bytes, blob_id: BlobId, sealed: memoryview, out: memoryview
-    ) -> int:
-        length = self.open(cipher, blob_id, sealed, out)
-        if hash_blob(hash_key, out[:length]) != blob_id:
-            raise DamageError("does not match its hash")
-        return length

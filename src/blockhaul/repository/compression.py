@@ -1,5 +1,6 @@
 """Compression that costs next to nothing on data that will not compress."""
 
+import threading
 from typing import Literal
 
 import zstandard
@@ -27,8 +28,8 @@ def check_compression(setting: Compression) -> None:
         )
 
 
-class Compressor:
-    """For one thread. After a blob that did not shrink, it tries a sample of the next first."""
+class Compressor(threading.local):
+    """After a blob that did not shrink, it tries a sample of the next first. State is by thread."""
 
     def __init__(self, setting: Compression) -> None:
         self._off = setting == "off"

@@ -20,8 +20,10 @@ _BUCKET_SHIFT = 2  # of the id's first two bytes
 _BUCKETS = 1 << 16 >> _BUCKET_SHIFT
 _STORED_HINT = struct.Struct(">H4sH")
 _HINT_PAGES_AT_ONCE = 32
-_CACHED_PAGES = 64
+_CACHED_PAGES = 32
 _MOST_CANDIDATES = 4
+
+_Places = dict[BlobId, tuple[Ref, str]]
 
 
 class IndexSample:
@@ -36,8 +38,8 @@ class IndexSample:
         self._buckets: defaultdict[int, bytearray] = defaultdict(bytearray)
         self._files: list[IndexFile] = []
         self._first_pages = [0]
-        self._pages: OrderedDict[int, list[BlobId]] = OrderedDict()
-        self._paged: dict[BlobId, tuple[Ref, str]] = {}
+        self._pages: OrderedDict[int, _Places] = OrderedDict()
+        self._paged: _Places = {}  # all that is in the pages
 
     def load(self, files: Sequence[IndexFile]) -> None:
         if total := sum(file.count for file in files):
@@ -79,8 +81,8 @@ class IndexSample:
             if not bucket or (end := bucket.rfind(block[2:6], 0, end)) < 0:
                 return
             if end % HINT_SIZE == 0:
-                self._load_pages(int.from_bytes(bucket[end + 4 : end + 8]))
-                if found := self._paged.get(block):
+                page = self._page(int.from_bytes(bucket[end + 4 : end + 8]))
+                if found := page.get(block):
                     yield found
 
     def _register(self, file: IndexFile) -> int:
@@ -103,22 +105,24 @@ class IndexSample:
             self._count -= len(self._buckets.pop(bucket, b"")) // HINT_SIZE
         self._limit = limit
 
-    def _load_pages(self, number: int) -> None:
-        """The page, and the next: blocks that were written together tend to come again together."""
-        position = bisect.bisect_right(self._first_pages, number) - 1
-        file, page = self._files[position], number - self._first_pages[position]
-        try:
-            tables = list(file.read_tables(self._repo, range(page, page + 2)))
-        except (DamageError, ObjectMissingError) as error:
-            self._pass_over(file, error)
-            return
-        for offset, table in reversed(list(enumerate(tables))):
-            self._paged.update({ref.id: (ref, table.origin) for ref in table.refs})
-            self._pages[number + offset] = [ref.id for ref in table.refs]
-            self._pages.move_to_end(number + offset)
+    def _page(self, number: int) -> _Places:
+        """Loads the next page too: blocks that were written together tend to recur together."""
+        if number not in self._pages:
+            position = bisect.bisect_right(self._first_pages, number) - 1
+            file, page = self._files[position], number - self._first_pages[position]
+            self._pages[number] = {}
+            try:
+                for offset, table in enumerate(file.read_tables(self._repo, range(page, page + 2))):
+                    places = {ref.id: (ref, table.origin) for ref in table.refs}
+                    self._pages[number + offset] = places
+                    self._paged.update(places)
+            except (DamageError, ObjectMissingError) as error:
+                self._pass_over(file, error)
+        self._pages.move_to_end(number)
         while len(self._pages) > _CACHED_PAGES:
             for block in self._pages.popitem(last=False)[1]:
                 self._paged.pop(block, None)
+        return self._pages[number]
 
     def _pass_over(self, file: IndexFile, error: Exception) -> None:
         if isinstance(error, DamageError):  # a missing one was merged by a prune

@@ -18,7 +18,7 @@ from blockhaul.repository.maps import (
     root_id,
     top_level,
 )
-from blockhaul.repository.pack_reader import SPAN_SLACK, OnDamage, PackReader, raise_damage, spans
+from blockhaul.repository.pack_reader import OnDamage, PackReader, raise_damage, spans
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import VOLUME, Member
 from blockhaul.runtime.buffers import KIB, MIB
@@ -38,29 +38,33 @@ class NodeReader:
     def __init__(self, repo: Repo, on_damage: OnDamage = raise_damage) -> None:
         self.repo = repo
         self._on_damage = on_damage
-        self._packs = PackReader(repo, META)
+        self.packs = PackReader(repo, META)
         self._hash_key = repo.keyring.hash_key("node")
+        self._opener = BlobOpener()
         self._leaves: Lru[Ref, Children] = Lru(64)
         self._inner: Lru[Ref, Children] = Lru(2 * NODES_AT_ONCE)
+
+    def open(self, ref: Ref, cipher: AESGCM, sealed: memoryview) -> tuple[int, Children]:
+        """The node's level and children."""
+        plain = memoryview(bytearray(MAX_NODE_SIZE))
+        length = self._opener.open(cipher, ref.id, sealed, plain)
+        return decode_node(self._hash_key, ref.id, plain[:length])
 
     def read(self, level: int, refs: Iterable[Ref]) -> dict[Ref, Children]:
         cache = self._leaves if level == LEAF else self._inner
         wanted = {ref: cache.get(ref) for ref in refs}
         found = {ref: children for ref, children in wanted.items() if children is not None}
+        damaged: dict[Ref, DamageError] = {}
+
+        def visit(ref: Ref, cipher: AESGCM, sealed: memoryview) -> None:
+            stored_level, children = self.open(ref, cipher, sealed)
+            if stored_level != level:
+                raise DamageError("is a node of another level")
+            found[ref] = children
+            cache.put(ref, children)
 
         def fetch(span: list[Ref]) -> None:
-            opener, plain = BlobOpener(), memoryview(bytearray(MAX_NODE_SIZE))
-
-            def visit(ref: Ref, cipher: AESGCM, sealed: memoryview) -> None:
-                length = opener.open(cipher, ref.id, sealed, plain)
-                stored_level, children = decode_node(self._hash_key, ref.id, plain[:length])
-                if stored_level != level:
-                    raise DamageError("is a node of another level")
-                found[ref] = children
-                cache.put(ref, children)
-
-            size = span[-1].offset + span[-1].length - span[0].offset + SPAN_SLACK
-            self._packs.fetch(span, memoryview(bytearray(size)), visit, self._on_damage)
+            self.packs.fetch(span, visit, damaged.__setitem__)
 
         gap = 0 if level == LEAF else _INNER_GAP
         requests = list(spans(wanted.keys() - found.keys(), size=MIB, gap=gap))
@@ -69,6 +73,8 @@ class NodeReader:
         elif requests:
             with Pool(self.repo.job, self.repo.job.budget.fetchers, "map") as pool:
                 pool.run(fetch, requests)
+        for ref, error in damaged.items():
+            self._on_damage(ref, error)
         return found
 
 
@@ -80,7 +86,7 @@ class MapReader:
             raise NewerFormatError(f"member {member.name} is a {member.kind}; upgrade blockhaul")
         if member.root != root_id(nodes.repo.keyring, member.size, member.block_size, member.top):
             raise DamageError(f"the root of member {member.name} does not match its hash")
-        self.node_reader = nodes
+        self._node_reader = nodes
         self.member = member
         self.block_size = member.block_size
         self.block_count = block_count(member.size, member.block_size)
@@ -102,7 +108,7 @@ class MapReader:
 
     def nodes(self, level: int, numbers: Iterable[int]) -> dict[int, Node]:
         refs = self.refs(level, numbers)
-        read = self.node_reader.read(level, refs.values())
+        read = self._node_reader.read(level, refs.values())
         return {number: Node(ref, read[ref]) for number, ref in refs.items() if ref in read}
 
     def walk(self, level: int, first: int = 0, end: int = 1 << 63) -> Iterator[tuple[int, Ref]]:
@@ -112,7 +118,7 @@ class MapReader:
             return
         parents = self.walk(level + 1, first >> FANOUT_BITS, (end + SLOT_MASK) >> FANOUT_BITS)
         for batch in batched(parents, NODES_AT_ONCE):
-            read = self.node_reader.read(level + 1, (ref for _, ref in batch))
+            read = self._node_reader.read(level + 1, (ref for _, ref in batch))
             for parent_number, parent in batch:
                 for slot, ref in read.get(parent, {}).items():
                     if first <= (number := parent_number << FANOUT_BITS | slot) < end:

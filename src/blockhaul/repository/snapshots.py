@@ -47,6 +47,10 @@ class Member(msgspec.Struct, frozen=True):
     top: Ref | None
     token: str | None
 
+    @property
+    def data_size(self) -> int:
+        return min(self.size, self.blocks * self.block_size)
+
 
 class SnapshotRecord(msgspec.Struct, frozen=True, tag="snapshot"):
     name: str

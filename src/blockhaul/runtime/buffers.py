@@ -42,6 +42,11 @@ def is_zero(view: memoryview) -> bool:
     return bool(_memcmp(start, start + head, len(view) - head) == 0)
 
 
+def fill_zeros(view: memoryview) -> None:
+    if view:
+        ctypes.memset(address_of(view), 0, len(view))
+
+
 class BufferPool:
     """At most `count` buffers of one size. `take` waits for one to be given back."""
 

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from blockhaul.runtime.buffers import fill_zeros
+
 MAX_VOLUME_SIZE = 1 << 60
 
 
@@ -64,7 +66,7 @@ class ResizedVolume(Volume):
     def read_into(self, buffer: memoryview, offset: int) -> None:
         if real := self._real_length(offset, len(buffer)):
             self._inner.read_into(buffer[:real], offset)
-        buffer[real:] = bytes(len(buffer) - real)
+        fill_zeros(buffer[real:])
 
     def extents(self, offset: int, length: int) -> Iterator[Extent]:
         if real := self._real_length(offset, length):

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from blockhaul.runtime.buffers import MIB, allocate
+from blockhaul.runtime.buffers import GIB, MIB, allocate
 from blockhaul.runtime.diskio import DiskFile
 from blockhaul.runtime.errors import VolumeError
 from blockhaul.runtime.text import host_name, path_text
@@ -23,6 +23,7 @@ _NEXT_STEPS = {
     errno.EDQUOT: "raise the quota or choose another target",
     errno.EFBIG: "its filesystem or a ulimit allows no file that large, so choose another target",
     errno.EROFS: "mount it for writing or choose another target",
+    errno.EPIPE: "the program that read it has ended, so see its messages",
 }
 
 
@@ -46,6 +47,7 @@ class FileVolume(WritableVolume):
         self._file = file
         self._label = label
         self._is_device = stat.S_ISBLK(os.fstat(file.fd).st_mode)
+        self._known_data = Extent(0, 0)
         self.size = os.lseek(file.fd, 0, os.SEEK_END)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
@@ -62,7 +64,7 @@ class FileVolume(WritableVolume):
             yield from super().extents(offset, length)
             return
         end = offset + length
-        while offset < end and (data := self._next_data(offset)) and data.offset < end:
+        while offset < end and (data := self._next_data(offset, end)):
             offset = min(data.end, end)
             yield Extent(data.offset, offset - data.offset)
 
@@ -77,6 +79,7 @@ class FileVolume(WritableVolume):
 
     def zero(self, offset: int, length: int) -> None:
         with explained(f"zero {self._label} at offset {offset}"):
+            self._known_data = Extent(0, 0)
             if not self._file.punch(offset, length):
                 zeros = allocate(MIB)
                 for start in range(offset, offset + length, MIB):
@@ -86,24 +89,31 @@ class FileVolume(WritableVolume):
         with explained(f"flush {self._label}"):
             self._file.sync()
 
-    def _next_data(self, offset: int) -> Extent | None:
+    def _next_data(self, offset: int, end: int) -> Extent | None:
+        # Finding the next hole can take a walk over the whole file, whatever the range. So the
+        # last answer is kept, and a small range of a large file is not asked about.
+        known = self._known_data
+        if known.offset <= offset < known.end:
+            return Extent(offset, known.end - offset)
         fd = self._file.fd
-        while True:
-            start = None
-            try:
-                start = os.lseek(fd, offset, os.SEEK_DATA)
-                end = os.lseek(fd, start, os.SEEK_HOLE)
-            except OSError as error:
-                if error.errno in (errno.EINVAL, errno.EOPNOTSUPP):  # no hole map
-                    return Extent(offset, self.size - offset)
-                if error.errno != errno.ENXIO:
-                    raise volume_error(f"find the data in {self._label}", error) from error
-                # The end of a file that was cut looks just like a last hole.
-                if start is not None or os.fstat(fd).st_size < self.size:
-                    raise self._shrank() from None
+        try:
+            start = os.lseek(fd, offset, os.SEEK_DATA)
+            if start >= end:
                 return None
-            if end > start:  # else it was punched out between the two calls
+            if end - start <= MIB and self.size - end > GIB:
                 return Extent(start, end - start)
+            hole = os.lseek(fd, start, os.SEEK_HOLE)
+        except OSError as error:
+            if error.errno in (errno.EINVAL, errno.EOPNOTSUPP):  # no hole map
+                return Extent(offset, end - offset)
+            if error.errno != errno.ENXIO:
+                raise volume_error(f"find the data in {self._label}", error) from error
+            # The end of a file that was cut looks just like a last hole.
+            if os.fstat(fd).st_size < self.size:
+                raise self._shrank() from None
+            return None
+        self._known_data = known = Extent(start, max(hole - start, 1))
+        return known
 
     def _shrank(self) -> VolumeError:
         return VolumeError(
@@ -112,19 +122,24 @@ class FileVolume(WritableVolume):
         )
 
 
+def file_identity(path: str | os.PathLike[str]) -> str:
+    # Links stay unresolved: /dev/vg/lv is the lasting name, and /dev/dm-3 is not.
+    return f"{host_name()}:{path_text(os.path.abspath(path))}"
+
+
 class FileSource(Source):
     """Nothing holds a file still, so a change during the backup can only be reported."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path)
-        # Links stay unresolved: /dev/vg/lv is the lasting name, and /dev/dm-3 is not.
         self._label = path_text(os.path.abspath(path))
-        self.identity = f"{host_name()}:{self._label}"
+        self.identity = file_identity(path)
+        with explained(f"open {self._label}"):
+            self._refuse_other_kinds(self._path.stat().st_mode)
 
     @contextlib.contextmanager
     def capture(self, warn: Callable[[str], None]) -> Iterator[Capture]:
         with explained(f"open {self._label}"):
-            self._refuse_other_kinds(self._path.stat().st_mode)
             file = DiskFile(os.open(self._path, os.O_RDONLY))
         with contextlib.closing(file):
             before = os.fstat(file.fd)

@@ -30,6 +30,7 @@ class TargetRules:
 class Target:
     volume: FileVolume | None  # None for a file that a dry run would create
     is_new: bool  # it reads as zeros, and is discarded unless the restore succeeds
+    is_device: bool = False
 
 
 def status_of(path: Path) -> os.stat_result | None:
@@ -122,7 +123,7 @@ def _reopen(path: Path, size: int, status: os.stat_result, rules: TargetRules) -
             volume = FileVolume(file, label)
         if is_device:
             check_fits(label, volume.size, size)
-        yield Target(volume, is_new=False)
+        yield Target(volume, is_new=False, is_device=is_device)
         if not rules.dry_run:
             volume.flush()
 

@@ -1,0 +1,3 @@
+from blockhaul.cli.main import run
+
+run()

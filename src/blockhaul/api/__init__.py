@@ -1,0 +1,73 @@
+"""All that `import blockhaul` offers. Names that are not here may change in any release."""
+
+from blockhaul.api.repository import Repository
+from blockhaul.engine.backup import BackupResult
+from blockhaul.engine.catalog import Member, Snapshot
+from blockhaul.engine.diff import Diff, MemberDiff
+from blockhaul.engine.keys import Key
+from blockhaul.engine.restore import RestoreResult
+from blockhaul.engine.stats import Stats
+from blockhaul.engine.verify import Affected, VerifyResult
+from blockhaul.repository.secrets import KeyFile, Password, Secret
+from blockhaul.runtime.budget import Budget
+from blockhaul.runtime.errors import (
+    BlockhaulError,
+    CancelledError,
+    DamageError,
+    NewerFormatError,
+    NoRepositoryError,
+    NoSnapshotError,
+    RepositoryExistsError,
+    StoreError,
+    UsageError,
+    VolumeError,
+    WriteOnlyError,
+    WrongSecretError,
+)
+from blockhaul.runtime.job import Observer, Progress, Requests
+from blockhaul.stores.retrying import RetryPolicy
+from blockhaul.volumes.base import Extent, Volume, WritableVolume
+from blockhaul.volumes.locator import open_source
+from blockhaul.volumes.source import Capture, CapturedVolume, Source, UntrackedError
+
+__all__ = [
+    "Affected",
+    "BackupResult",
+    "BlockhaulError",
+    "Budget",
+    "CancelledError",
+    "Capture",
+    "CapturedVolume",
+    "DamageError",
+    "Diff",
+    "Extent",
+    "Key",
+    "KeyFile",
+    "Member",
+    "MemberDiff",
+    "NewerFormatError",
+    "NoRepositoryError",
+    "NoSnapshotError",
+    "Observer",
+    "Password",
+    "Progress",
+    "Repository",
+    "RepositoryExistsError",
+    "Requests",
+    "RestoreResult",
+    "RetryPolicy",
+    "Secret",
+    "Snapshot",
+    "Source",
+    "Stats",
+    "StoreError",
+    "UntrackedError",
+    "UsageError",
+    "VerifyResult",
+    "Volume",
+    "VolumeError",
+    "WritableVolume",
+    "WriteOnlyError",
+    "WrongSecretError",
+    "open_source",
+]

@@ -1,0 +1,95 @@
+"""Opening the repository that the options name, or else the user's default one."""
+
+import contextlib
+import os
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from blockhaul.api import (
+    KeyFile,
+    NoRepositoryError,
+    Repository,
+    RepositoryExistsError,
+    RetryPolicy,
+    Secret,
+    UsageError,
+)
+from blockhaul.cli.output import say
+from blockhaul.cli.progress import Reporter
+from blockhaul.cli.secrets import get_secret, names_secret
+
+_LONGEST_TIMEOUT = 86400
+
+
+@contextlib.contextmanager
+def connect(arguments: Namespace, *, sources: Sequence[str] = ()) -> Iterator[Repository]:
+    """A backup gives its `sources`: if they are files, it may make the default repository."""
+    with Reporter(quiet=arguments.quiet) as reporter:
+        settings = {"observer": reporter, **_store_settings(arguments)}
+        creating = arguments.command == "init"
+        if creating and arguments.block_size is not None:
+            settings["block_size"] = arguments.block_size
+        location = arguments.repository
+        location = os.environ.get("BLOCKHAUL_REPOSITORY") if location is None else location
+        if location is None:
+            repository = _default_repository(arguments, sources, settings)
+        else:
+            start = Repository.create if creating else Repository.open
+            repository = start(
+                location, lambda: get_secret(arguments, creating=creating), **settings
+            )
+        with repository:
+            yield repository
+
+
+def _store_settings(arguments: Namespace) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    if arguments.timeout is not None:
+        if not 0 < arguments.timeout <= _LONGEST_TIMEOUT:
+            raise UsageError("--timeout must be more than 0 and at most a day")
+        settings["timeout"] = arguments.timeout
+    if arguments.retry_for is not None:
+        settings["retry"] = RetryPolicy(arguments.retry_for, arguments.retry_for)
+    return settings
+
+
+def _default_repository(
+    arguments: Namespace, sources: Sequence[str], settings: dict[str, Any]
+) -> Repository:
+    import platformdirs  # slow to import
+
+    location = platformdirs.user_data_path("blockhaul") / "repository"
+    key_file = platformdirs.user_config_path("blockhaul") / "default.key"
+    if any(Path(source).is_block_device() for source in sources):
+        raise UsageError(
+            "a device is not backed up to the default repository, which may lie on that very "
+            "device; give -r REPO or set BLOCKHAUL_REPOSITORY"
+        )
+
+    def secret(*, creating: bool = False) -> Secret:
+        if names_secret(arguments) or not (creating or key_file.exists()):
+            say(f"using the default repository {location}")
+            return get_secret(arguments, creating=creating)
+        say(f"using the default repository {location} with the key file {key_file}")
+        if not creating:
+            return KeyFile(key_file)
+        key_file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        say("this repository is new; keep a copy of its key file, since nothing opens without it")
+        return KeyFile.generate(key_file)
+
+    if arguments.command == "init":
+        return Repository.create(location, lambda: secret(creating=True), **settings)
+    try:
+        return Repository.open(location, secret, **settings)
+    except NoRepositoryError:
+        if not sources:
+            raise NoRepositoryError(
+                f"no repository was given, and there is none yet at {location}; "
+                "give -r REPO or set BLOCKHAUL_REPOSITORY"
+            ) from None
+    try:
+        return Repository.create(location, lambda: secret(creating=True), **settings)
+    except RepositoryExistsError:  # another first backup was quicker
+        return Repository.open(location, secret, **settings)

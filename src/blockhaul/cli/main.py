@@ -1,0 +1,71 @@
+"""The entry point, and the one place where errors become messages and exit statuses."""
+
+import contextlib
+import gc
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from blockhaul.cli.arguments import parse
+from blockhaul.cli.output import print_json, say
+from blockhaul.cli.statuses import DAMAGE_FOUND, FAILED, INTERRUPTED, status_of
+from blockhaul.runtime.errors import BlockhaulError
+
+_SECONDS_TO_CLEAN_UP = 3
+
+
+def main(argv: Sequence[str]) -> int:
+    try:
+        arguments = parse(argv)
+        from blockhaul.cli.commands import COMMANDS  # loads the engine
+
+        status = COMMANDS[arguments.command](arguments)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        message, status = "interrupted; every earlier snapshot is whole", INTERRUPTED
+    except BrokenPipeError:  # as in `blockhaul snapshots | head`
+        return FAILED
+    except BlockhaulError as error:
+        message, status = str(error), status_of(error)
+        if status == DAMAGE_FOUND and "verify" not in argv:
+            message = f"damage found: {message}. `blockhaul verify --read-data` shows its extent"
+    except MemoryError:
+        message, status = "out of memory; allow the process more, or lower --memory", FAILED
+    except Exception as error:
+        if os.environ.get("BLOCKHAUL_DEBUG"):
+            raise
+        message = f"{type(error).__name__}: {error}; BLOCKHAUL_DEBUG=1 shows where it happened"
+        status = FAILED
+    say(f"error: {message}")
+    if "--json" in argv:
+        with contextlib.suppress(OSError):
+            print_json({"error": message, "status": status})
+            sys.stdout.flush()
+    return status
+
+
+def run() -> None:
+    signal.signal(signal.SIGINT, _interrupt)
+    signal.signal(signal.SIGTERM, _interrupt)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    gc.set_threshold(50_000)  # imports and maps make many objects and next to no cycles
+    status = main(sys.argv[1:])
+    # All is flushed and durable. Tearing the interpreter down would only take time.
+    os._exit(status)
+
+
+def _interrupt(number: int, frame: object) -> None:
+    """Cleaning up may wait for a stalled request, and to end without it is just as safe."""
+    for each in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM):
+        signal.signal(each, _end_now)
+    signal.alarm(_SECONDS_TO_CLEAN_UP)
+    raise KeyboardInterrupt
+
+
+def _end_now(number: int, frame: object) -> None:
+    os.write(2, b"error: interrupted; every earlier snapshot is whole\n")
+    os._exit(INTERRUPTED)

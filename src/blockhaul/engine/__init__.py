@@ -1,0 +1,1 @@
+"""The operations: each takes an open repository and returns a frozen result."""

@@ -1,0 +1,240 @@
+"""Making a snapshot. It is committed last, when all that it refers to is durable."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from blockhaul.engine.backup_volume import Run, backup_volume
+from blockhaul.engine.catalog import Snapshot, describe, find_snapshot
+from blockhaul.engine.damage import DamageTracer
+from blockhaul.engine.dedupe import Dedupe
+from blockhaul.engine.names import check_members, check_name, check_tags
+from blockhaul.engine.tracking import dirty_runs
+from blockhaul.repository.checks import read_damage
+from blockhaul.repository.compression import Compression, check_compression
+from blockhaul.repository.config import check_block_size
+from blockhaul.repository.keyring import DATA, META
+from blockhaul.repository.leases import Lease, newest_parent, take_lease
+from blockhaul.repository.map_reader import MapReader, NodeReader
+from blockhaul.repository.pack_writer import PackWriter
+from blockhaul.repository.prunes import Look
+from blockhaul.repository.repo import Repo
+from blockhaul.repository.snapshots import VOLUME, Member, SnapshotRecord, StoredSnapshot
+from blockhaul.runtime.buffers import MIB, BufferPool
+from blockhaul.runtime.errors import DamageError, UsageError
+from blockhaul.runtime.job import Requests
+from blockhaul.runtime.pool import Pool
+from blockhaul.runtime.text import host_name
+from blockhaul.volumes.base import Extent
+from blockhaul.volumes.source import Capture, CapturedVolume, Source, UntrackedError
+
+TRACKING_USED = "used"
+
+_META_PACK_SIZE = 2 * MIB
+_WAITS = ("read", "upload")
+_STAGES = ("read", "hash", "dedupe", "compress", "seal", "upload")
+_CLOCK_SLACK = 60 * 10**9
+
+
+@dataclass(frozen=True)
+class BackupOptions:
+    name: str | None
+    tags: Sequence[str]
+    parent: str | None
+    changed: Sequence[Extent] | None
+    rescan: bool
+    compression: Compression
+    block_size: int | None
+
+
+@dataclass(frozen=True)
+class BackupResult:
+    snapshot: Snapshot
+    tracking: Mapping[str, str]
+    """For each member, "used" if only its changes were read, or else why not."""
+    bytes_read: int
+    bytes_skipped: int
+    """Holes and unchanged ranges, which were not read."""
+    bytes_zero: int
+    """Read, and dropped as zeros."""
+    bytes_new: int
+    """Not found in the repository; before compression."""
+    bytes_uploaded: int
+    seconds: float
+    requests: Requests
+    stages: Mapping[str, float]
+    """The workers' seconds in each stage. `read` and `upload` are waits."""
+    bottleneck: str
+    warnings: tuple[str, ...]
+
+
+def backup(repo: Repo, sources: Sequence[Source], options: BackupOptions) -> BackupResult:
+    job = repo.job
+    source = ",".join(source.identity for source in sources)
+    name = source if options.name is None else options.name
+    _check(sources, name, options)
+    chosen = None if options.parent is None else find_snapshot(repo, options.parent)
+
+    def choose_parent(look: Look) -> StoredSnapshot | None:
+        if chosen is None:
+            return newest_parent(repo, repo.name_tag(name), look)
+        if look.allows_parent(chosen.key.id, chosen.key.number):
+            return chosen
+        job.warn(f"snapshot {chosen.key.id} is being pruned, so this backup does not build on it")
+        return None
+
+    with contextlib.ExitStack() as stack:
+        capture = _join([stack.enter_context(source.capture(job.warn)) for source in sources])
+        if options.changed is not None and len(capture.volumes) != 1:
+            raise UsageError("--changed describes one volume; back up one source with it")
+        lease = stack.enter_context(take_lease(repo, name, time.time_ns(), choose_parent))
+        _warn_of_surprises(repo, lease, source)
+        with _start_run(repo, lease, options.compression) as run:
+            done = [_backup_member(run, volume, capture, options) for volume in capture.volumes]
+        record = SnapshotRecord(
+            name=name,
+            host=host_name(),
+            source=source,
+            tags=list(dict.fromkeys(options.tags)),
+            parent=lease.parent.key.id if lease.parent else None,
+            members=[member for member, _ in done],
+            attachments=dict(capture.attachments),
+            avoided=run.damage.digest,
+        )
+        snapshot = describe(lease.commit(record))
+    stages = {stage: job.stages[stage] for stage in _STAGES}
+    return BackupResult(
+        snapshot=snapshot,
+        tracking={member.name: tracking for member, tracking in done},
+        bytes_read=job.counts["read"],
+        bytes_skipped=max(0, snapshot.size - job.counts["read"]),
+        bytes_zero=job.counts["zero"],
+        bytes_new=job.counts["new"],
+        bytes_uploaded=job.counts["uploaded"],
+        seconds=job.seconds,
+        requests=job.requests,
+        stages=stages,
+        bottleneck=_bottleneck(stages),
+        warnings=job.warnings,
+    )
+
+
+def _check(sources: Sequence[Source], name: str, options: BackupOptions) -> None:
+    if not sources:
+        raise UsageError("there is nothing to back up; give a source")
+    if len({source.identity for source in sources}) < len(sources):
+        raise UsageError("a source is given twice; give each once")
+    check_name(name)
+    check_tags(options.tags)
+    check_compression(options.compression)
+    if options.block_size is not None:
+        check_block_size(options.block_size)
+    if options.changed is not None and options.parent is None:
+        raise UsageError("--changed needs --parent, the snapshot that the changes count from")
+
+
+def _join(captures: Sequence[Capture]) -> Capture:
+    volumes: dict[str, CapturedVolume] = {}
+    for volume in (volume for capture in captures for volume in capture.volumes):
+        name, copy = volume.name, 1
+        while name in volumes:
+            copy += 1
+            name = f"{volume.name}.{copy}"
+        volumes[name] = replace(volume, name=name)
+    attachments = [item for capture in captures for item in capture.attachments.items()]
+    check_members(list(volumes.values()), attachments)
+    return Capture(list(volumes.values()), dict(attachments))
+
+
+def _warn_of_surprises(repo: Repo, lease: Lease, source: str) -> None:
+    if lease.parent is None:
+        return
+    parent = lease.parent.record
+    if (parent.host, parent.source) != (host_name(), source):
+        repo.job.warn(
+            f"the parent snapshot was made on {parent.host} from {parent.source}, and this one is "
+            f"made on {host_name()} from {source}; check that they are the same volume"
+        )
+    if lease.key.time > time.time_ns() + _CLOCK_SLACK:
+        repo.job.warn("the parent snapshot's time is in the future; check both hosts' clocks")
+
+
+@contextlib.contextmanager
+def _start_run(repo: Repo, lease: Lease, compression: Compression) -> Iterator[Run]:
+    """If the context ends without an exception, every pack is durable and indexed."""
+    job, budget = repo.job, repo.job.budget
+    damage = read_damage(repo, lambda error: job.warn(f"{error}; run `blockhaul verify`"))
+    dedupe = Dedupe(repo, lease, damage)
+    with Pool(job, budget.pack_buffers + 2, "upload") as uploads:
+        buffers = BufferPool(budget.pack_size, budget.pack_buffers)
+        data = PackWriter(repo, DATA, buffers, uploads, dedupe.note_durable)
+        meta = PackWriter(repo, META, BufferPool(_META_PACK_SIZE, 2), uploads)
+        yield Run(repo, lease, damage, dedupe, data, meta, compression)
+        start = time.perf_counter()
+        meta.flush()
+        data.finish()
+        dedupe.write_index()
+        meta.finish()
+        job.spend({"upload": (time.perf_counter() - start) * budget.workers})  # all of them wait
+
+
+def _backup_member(
+    run: Run, captured: CapturedVolume, capture: Capture, options: BackupOptions
+) -> tuple[Member, str]:
+    repo = run.repo
+    unreadable: list[DamageError] = []
+    old = _parent_member(run.lease.parent, captured.name, alone=len(capture.volumes) == 1)
+    block_size = options.block_size or (old or repo.config).block_size
+    parent = None
+    if old and old.block_size == block_size:
+        parent = MapReader(NodeReader(repo, lambda _, error: unreadable.append(error)), old)
+    try:
+        if parent is None:
+            raise UntrackedError("the block size has changed" if old else "there is no parent")
+        dirty = dirty_runs(repo, captured.volume, parent, _changes(run, captured, parent, options))
+        member = backup_volume(run, captured, block_size, parent, dirty)
+        if not unreadable:
+            return member, TRACKING_USED
+        reason = "the parent's map is damaged"
+    except UntrackedError as error:
+        reason = "the parent's map is damaged" if unreadable else str(error)
+    expected = options.changed is not None or (captured.changes_since and old)
+    if expected and not options.rescan:
+        repo.job.warn(f"reading all of {captured.name}, because {reason}")
+    member = backup_volume(run, captured, block_size, parent, None)
+    if unreadable:
+        repo.job.warn(f"{unreadable[0]}. This snapshot does not need it; run `blockhaul verify`")
+    return member, reason
+
+
+def _changes(
+    run: Run, captured: CapturedVolume, parent: MapReader, options: BackupOptions
+) -> Sequence[Extent]:
+    if options.rescan:
+        raise UntrackedError("a rescan was asked for")
+    if options.changed is not None:
+        changes = options.changed
+    elif captured.changes_since is None:
+        raise UntrackedError("the source does not track changes")
+    elif parent.member.token is None:
+        raise UntrackedError("the parent was made without change tracking")
+    else:
+        changes = list(captured.changes_since(parent.member.token))
+    is_news = run.lease.parent and run.lease.parent.record.avoided != run.damage.digest
+    if run.damage and is_news and any(DamageTracer(run.repo, run.damage).extents(parent.member)):
+        raise UntrackedError("damage was found in the parent")
+    return changes
+
+
+def _parent_member(parent: StoredSnapshot | None, name: str, *, alone: bool) -> Member | None:
+    members = [m for m in parent.record.members if m.kind == VOLUME] if parent else []
+    if alone and len(members) == 1:
+        return members[0]
+    return next((member for member in members if member.name == name), None)
+
+
+def _bottleneck(stages: Mapping[str, float]) -> str:
+    """Workers that wait for a quarter of their time are not what holds the job back."""
+    wait = max(_WAITS, key=stages.__getitem__)
+    return wait if stages[wait] >= sum(stages.values()) / 4 else max(stages, key=stages.__getitem__)

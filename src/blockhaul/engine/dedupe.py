@@ -1,0 +1,107 @@
+"""Finding blocks that are stored already, in this run or through the index, and indexing ours."""
+
+import heapq
+import math
+import threading
+from collections.abc import Iterable
+
+from blockhaul.repository.blobs import BlobId, Ref
+from blockhaul.repository.checks import Damage
+from blockhaul.repository.index_files import HINT_SIZE, IndexFile, list_index, write_index
+from blockhaul.repository.index_sample import IndexSample
+from blockhaul.repository.keyring import DATA, PackId
+from blockhaul.repository.leases import Lease
+from blockhaul.repository.packs import newest_generation
+from blockhaul.repository.repo import Repo
+from blockhaul.runtime.buffers import KIB, MIB
+from blockhaul.runtime.lru import Lru
+from blockhaul.runtime.pool import Pool
+
+BLOCKS_PER_INDEX_FILE = 1 << 15  # and the most that a run remembers outside the index
+_MOST_INDEX_FILES = 4096  # the largest; what the rest hold is found through second parents
+
+# What the index costs to open, in bytes of new data that make it worth while.
+_PRICE_OF_LISTING = MIB
+_PRICE_PER_FILE = 16 * KIB
+_PRICE_PER_HINT = 128
+
+
+class Dedupe:
+    """Safe to call from many threads."""
+
+    def __init__(self, repo: Repo, lease: Lease, damage: Damage) -> None:
+        self._repo = repo
+        self._lease = lease
+        self._damage = damage
+        self._lock = threading.Lock()
+        self._sample = IndexSample(repo, repo.job.budget.index_bytes)
+        self._files: list[IndexFile] | None = None
+        self._new_bytes = 0
+        self._price: float = _PRICE_OF_LISTING
+        self._pack_ends: Lru[PackId, float] = Lru(1 << 14)
+        self._unindexed: list[Ref] = []
+        self.run: dict[BlobId, Ref] = {}
+
+    def expect(self, new_bytes: int) -> None:
+        """Open the index now if this much new data will pay for it."""
+        with self._lock:
+            if self._files is None:
+                self._files = self._list_files()
+                hints = sum(file.count for file in self._files)
+                hints = min(hints, self._repo.job.budget.index_bytes // HINT_SIZE)
+                self._price = len(self._files) * _PRICE_PER_FILE + hints * _PRICE_PER_HINT
+            if new_bytes >= self._price:
+                self._sample.load(self._files)
+                self._files, self._price = [], math.inf
+
+    def note_new(self, size: int) -> None:
+        self._new_bytes += size  # a lost update would only open the index a block later
+        if self._new_bytes >= self._price:
+            self.expect(self._new_bytes)
+
+    def find_indexed(self, block: BlobId) -> tuple[Ref, str] | None:
+        """A usable place of the block, and the name tag of the snapshot that wrote it."""
+        with self._lock:
+            for ref, origin in self._sample.find(block):
+                if self._lease.look.allows_pack(ref.pack) and self.is_sound(ref):
+                    return ref, origin
+        return None
+
+    def is_sound(self, ref: Ref) -> bool:
+        """Whether its pack exists and is not known to be bad there."""
+        return ref not in self._damage and ref.offset + ref.length < self._pack_end(ref.pack)
+
+    def check_packs(self, packs: Iterable[PackId]) -> None:
+        """Ask about many packs side by side, ahead of `is_sound`."""
+        job = self._repo.job
+        with Pool(job, job.budget.fetchers, "packs") as pool:
+            pool.run(self._pack_end, [pack for pack in packs if self._pack_ends.get(pack) is None])
+
+    def note_durable(self, refs: list[Ref]) -> None:
+        with self._lock:
+            self._unindexed += refs
+        self.write_index(at_least=BLOCKS_PER_INDEX_FILE)
+
+    def write_index(self, at_least: int = 1) -> None:
+        with self._lock:
+            if len(self._unindexed) < at_least:
+                return
+            refs, self._unindexed = self._unindexed, []
+        file, hints = write_index(self._repo, self._lease.key.number, self._lease.key.tag, refs)
+        with self._lock:
+            self._sample.add(file, hints)
+        for ref in refs:
+            self.run.pop(ref.id, None)
+
+    def _list_files(self) -> list[IndexFile]:
+        allowed = self._lease.look.allows_index
+        files = (file for file, _ in list_index(self._repo) if allowed(file.number))
+        return heapq.nlargest(_MOST_INDEX_FILES, files, key=lambda file: file.count)
+
+    def _pack_end(self, pack: PackId) -> float:
+        if (end := self._pack_ends.get(pack)) is None:
+            newest = newest_generation(self._repo.store, DATA, pack)
+            # In a later generation, blobs no longer lie at the offsets of their references.
+            end = 0 if newest is None else math.inf if newest.number else newest.size
+            self._pack_ends.put(pack, end)
+        return end

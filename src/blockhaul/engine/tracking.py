@@ -1,0 +1,75 @@
+"""Deciding which blocks an incremental must read. In any doubt it is all of them."""
+
+import bisect
+import random
+from collections.abc import Iterable
+
+from blockhaul.engine.compare import compare
+from blockhaul.engine.runs import merged, runs_of
+from blockhaul.repository.map_reader import MapReader
+from blockhaul.repository.maps import FANOUT_BITS, block_count
+from blockhaul.repository.repo import Repo
+from blockhaul.runtime.errors import UsageError
+from blockhaul.volumes.base import Extent, Volume
+from blockhaul.volumes.source import UntrackedError
+
+MAX_CHANGED_EXTENTS = 4_000_000
+_SPOTS = 4  # where the parent has data, and as many again anywhere
+
+
+def check_changes(changed: Iterable[Extent]) -> list[Extent]:
+    extents = []
+    for position, (offset, length) in enumerate(changed, 1):
+        if position > MAX_CHANGED_EXTENTS:
+            raise UsageError(
+                f"there are more than {MAX_CHANGED_EXTENTS} changed extents; merge neighbours"
+            )
+        if any(type(number) is not int or number < 0 for number in (offset, length)):
+            raise UsageError(
+                f"changed extent {position} has offset {offset!r:.40} and length {length!r:.40}; "
+                "both must be whole numbers of bytes, 0 or more"
+            )
+        extents.append(Extent(offset, length))
+    return extents
+
+
+def dirty_runs(
+    repo: Repo, volume: Volume, parent: MapReader, changes: Iterable[Extent]
+) -> list[range]:
+    """The blocks that `changes` and a change of size touch, if a spot check agrees."""
+    block_size = parent.block_size
+    smaller, larger = sorted([volume.size, parent.member.size])
+    extents = sorted([*changes, Extent(smaller, larger - smaller)])
+    for extent in extents:
+        if extent.length and extent.end > larger:
+            raise UntrackedError(
+                f"a changed extent ends at byte {extent.end}, past the volume's {larger} bytes"
+            )
+    dirty = list(runs_of(extents, block_size))
+    spots = _choose_spots(parent, block_count(smaller, block_size), dirty)
+    with compare(repo, volume, parent, spots) as differences:
+        wrong = [number for number, _ in differences]
+    if wrong:
+        raise UntrackedError(
+            f"the block at byte {wrong[0] * block_size} has changed, though it was said not to"
+        )
+    return dirty
+
+
+def _choose_spots(parent: MapReader, count: int, dirty: list[range]) -> list[range]:
+    def is_clean(number: int) -> bool:
+        position = bisect.bisect_right(dirty, number, key=lambda run: run.start)
+        return number < count and (position == 0 or number not in dirty[position - 1])
+
+    # A random block of a thin volume is nearly always a hole, so some are found through the map.
+    with_data = [0]
+    for level in range(parent.top_level, 0, -1):
+        below = [
+            number << FANOUT_BITS | slot
+            for number, node in parent.nodes(level, with_data).items()
+            for slot in node.children
+        ]
+        below = below if level > 1 else list(filter(is_clean, below))
+        with_data = random.sample(below, min(_SPOTS, len(below)))
+    anywhere = list(filter(is_clean, random.sample(range(count), min(count, 16 * _SPOTS))))
+    return list(merged(range(n, n + 1) for n in sorted({*with_data, *anywhere[:_SPOTS]})))

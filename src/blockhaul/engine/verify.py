@@ -1,0 +1,196 @@
+"""Checking snapshots. What is found bad is recorded, so that no later backup builds on it."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from blockhaul.engine.catalog import find_member, find_snapshot, list_snapshots
+from blockhaul.engine.compare import compare
+from blockhaul.engine.damage import DamageTracer
+from blockhaul.engine.keys import list_keys
+from blockhaul.engine.runs import cut, extents_of
+from blockhaul.engine.verify_packs import Needs, Share, check_packs
+from blockhaul.repository.blobs import Ref
+from blockhaul.repository.checks import Damage, read_damage, record_damage
+from blockhaul.repository.index_files import IndexFile, list_index
+from blockhaul.repository.keyring import DATA, META
+from blockhaul.repository.keys import KEYS
+from blockhaul.repository.map_reader import NODES_AT_ONCE, MapReader, NodeReader
+from blockhaul.repository.maps import LEAF
+from blockhaul.repository.repo import Repo
+from blockhaul.repository.snapshots import SnapshotKey, StoredSnapshot
+from blockhaul.runtime.errors import DamageError, ObjectMissingError, StoreError
+from blockhaul.runtime.job import Requests
+from blockhaul.runtime.pool import Pool, batched
+from blockhaul.volumes.base import Extent
+from blockhaul.volumes.source import Source
+
+MAX_PROBLEMS = 1000
+_INDEX_PAGES_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class Affected:
+    """Ranges of a member. For a snapshot that is itself unreadable, only its id is known."""
+
+    snapshot: str
+    name: str | None
+    member: str | None
+    extents: tuple[Extent, ...]
+
+
+@dataclass(frozen=True)
+class VerifyResult:
+    snapshots: int
+    packs: int
+    packs_read: int
+    problems: tuple[str, ...]
+    """At most 1,000 of them."""
+    damaged: tuple[Affected, ...]
+    """What lies in damaged blobs or packs, and may not restore."""
+    differing: tuple[Affected, ...]
+    """What differs from the source that it was compared with."""
+    bytes_downloaded: int
+    seconds: float
+    requests: Requests
+    warnings: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+
+class _Findings:
+    def __init__(self) -> None:
+        self.problems: dict[str, None] = {}
+        self.locations = Damage()
+        self.unreadable: list[Affected] = []
+
+    def report(self, problem: DamageError | str) -> None:
+        if len(self.problems) < MAX_PROBLEMS:
+            self.problems[str(problem)] = None
+
+    def bad_node(self, ref: Ref, error: DamageError) -> None:
+        self.locations.blobs[ref.pack].add(ref.ordinal)
+        self.report(error)
+
+    def bad_snapshot(self, key: SnapshotKey, error: DamageError) -> None:
+        self.unreadable.append(Affected(key.id, None, None, ()))
+        self.report(error)
+
+
+def verify(
+    repo: Repo, wanted: str | None, share: Share | None, against: Source | None, member: str | None
+) -> VerifyResult:
+    job, findings = repo.job, _Findings()
+    if share:
+        repo.keyring.require_reading("read data back")
+    if wanted is None and against:
+        wanted = against.identity
+    if wanted is None:
+        snapshots = list_snapshots(repo, None, findings.bad_snapshot)
+        _check_keys_and_index(repo, findings, read=share is not None)
+    else:
+        snapshots = [find_snapshot(repo, wanted)]
+    known = read_damage(repo, findings.report)
+    nodes = NodeReader(repo, findings.bad_node)
+    needs = _find_needs(nodes, snapshots)
+    packs_read = 0
+    for area in (META, DATA):
+        to_read = share.choose(needs[area].ordinals) if share else set()
+        check_packs(repo, area, needs[area], to_read, findings.locations, findings.report)
+        packs_read += len(to_read)
+    try:
+        record_damage(repo, findings.locations, known)
+    except StoreError as error:
+        job.warn(f"the damage is not recorded, so new backups may still build on it: {error}")
+    differing = list(_compare(repo, nodes, snapshots[0], against, member)) if against else []
+    for each in differing:
+        size = sum(extent.length for extent in each.extents)
+        findings.report(f"{each.member} differs from the source in {size} bytes")
+    return VerifyResult(
+        snapshots=len(snapshots) + len(findings.unreadable),
+        packs=sum(len(each.ordinals) for each in needs.values()),
+        packs_read=packs_read,
+        problems=tuple(sorted(findings.problems)),
+        damaged=(*findings.unreadable, *_affected(repo, snapshots, findings.locations)),
+        differing=tuple(differing),
+        bytes_downloaded=job.counts["downloaded"],
+        seconds=job.seconds,
+        requests=job.requests,
+        warnings=job.warnings,
+    )
+
+
+def _find_needs(nodes: NodeReader, snapshots: Iterable[StoredSnapshot]) -> dict[str, Needs]:
+    """Each node is read once, however many snapshots share it."""
+    meta, data = Needs(), Needs()
+
+    def mark(level: int, refs: Iterable[Ref]) -> None:
+        for batch in batched(filter(meta.add, refs), NODES_AT_ONCE):
+            read = nodes.read(level, batch)
+            children = (ref for node in read.values() for ref in node.values())
+            if level == LEAF:
+                for ref in children:
+                    data.add(ref)
+            else:
+                mark(level - 1, children)
+
+    for snapshot in snapshots:
+        for member in snapshot.record.members:
+            mark(MapReader(nodes, member).top_level, [member.top] if member.top else [])
+    return {META: meta, DATA: data}
+
+
+def _affected(repo: Repo, snapshots: Iterable[StoredSnapshot], bad: Damage) -> Iterator[Affected]:
+    tracer = DamageTracer(repo, bad)
+    for snapshot in snapshots if bad else ():
+        for member in snapshot.record.members:
+            if extents := tuple(tracer.extents(member)):
+                yield Affected(snapshot.key.id, snapshot.record.name, member.name, extents)
+
+
+def _compare(
+    repo: Repo, nodes: NodeReader, snapshot: StoredSnapshot, source: Source, name: str | None
+) -> Iterator[Affected]:
+    with source.capture(repo.job.warn) as capture:
+        for captured in capture.volumes:
+            alone = len(snapshot.record.members) == 1
+            member = find_member(snapshot, name or (None if alone else captured.name))
+            volume = captured.volume
+            repo.job.begin(member.name, volume.data_size())
+            with compare(repo, volume, MapReader(nodes, member)) as differences:
+                runs = (range(number, number + 1) for number, _ in differences)
+                extents = list(extents_of(runs, member.block_size, min(member.size, volume.size)))
+            if volume.size != member.size:
+                extents.append(
+                    Extent(min(member.size, volume.size), abs(volume.size - member.size))
+                )
+            if extents:
+                yield Affected(snapshot.key.id, snapshot.record.name, member.name, tuple(extents))
+
+
+def _check_keys_and_index(repo: Repo, findings: _Findings, *, read: bool) -> None:
+    for key in list_keys(repo):
+        if key.kind == "damaged":
+            findings.report(f"{KEYS}{key.id} is damaged; add a key in its place, and remove it")
+
+    def check(listed: tuple[IndexFile, int]) -> None:
+        file, size = listed
+        try:
+            if size != file.size:
+                raise DamageError(f"{file.name} has the wrong size")
+            with contextlib.suppress(ObjectMissingError):  # a prune merged it
+                for pages in _page_runs(file.hint_pages if read else 0):
+                    file.read_hints(repo, pages)
+                for pages in _page_runs(file.table_pages if read else 0):
+                    list(file.read_tables(repo, pages))
+        except DamageError:
+            findings.report(f"{file.name} is damaged; no snapshot needs it, so delete it")
+
+    with Pool(repo.job, repo.job.budget.fetchers, "index") as pool:
+        pool.run(check, list_index(repo))
+
+
+def _page_runs(count: int) -> Iterator[range]:
+    return cut([range(count)], _INDEX_PAGES_AT_ONCE)
