@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Annotated
 
 import msgspec
-from cryptography.hazmat.primitives.kdf.argon2 import Argon2id
 
 from blockhaul.repository.keyring import Bytes32, Keyring
 from blockhaul.repository.sealing import Sealer, derive, disclose, enclose
@@ -103,10 +102,8 @@ def try_secret(key_id: str, key: StoredKey, repository_id: bytes, secret: Secret
 def _wrapping_key(secret: Secret, salt: bytes, stretching: Stretching | None) -> bytes:
     if stretching is None:
         return derive("key file", salt + secret.material)
-    return Argon2id(
-        salt=salt,
-        length=32,
-        iterations=stretching.iterations,
-        lanes=stretching.lanes,
-        memory_cost=stretching.memory_kib,
-    ).derive(secret.material)
+    # Unlike OpenSSL's, this Argon2 fills its lanes side by side. A key file is spared the import.
+    from argon2.low_level import Type, hash_secret_raw
+
+    costs = (stretching.iterations, stretching.memory_kib, stretching.lanes)
+    return hash_secret_raw(secret.material, salt, *costs, hash_len=32, type=Type.ID)
