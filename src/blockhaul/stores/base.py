@@ -9,9 +9,17 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from blockhaul.runtime.buffers import MIB, Bytes
-from blockhaul.runtime.errors import DamageError
+from blockhaul.runtime.errors import DamageError, TransientStoreError
 
 MAX_GET_SIZE = 256 * MIB
+
+
+class ClockSkewError(TransientStoreError):
+    """The store refused the time of a request. Its clock is `offset` seconds ahead of ours."""
+
+    def __init__(self, message: str, offset: float = 0.0) -> None:
+        super().__init__(message)
+        self.offset = offset
 
 
 class ObjectInfo(NamedTuple):

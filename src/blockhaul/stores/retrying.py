@@ -12,7 +12,7 @@ from blockhaul.runtime.errors import (
     UnreachableError,
 )
 from blockhaul.runtime.job import Job
-from blockhaul.stores.base import Store
+from blockhaul.stores.base import ClockSkewError, Store
 from blockhaul.stores.wrapper import Reply, StoreWrapper
 
 _FIRST_PAUSE = 0.1
@@ -71,10 +71,21 @@ class RetryingStore(StoreWrapper):
                 f"{error}; gave up after {failing_for:.0f} s of retries. "
                 f"Check that {self.location} is up and can be reached, then try again"
             ) from error
+        if isinstance(error, ClockSkewError):
+            self._warn_of_skew(error.offset)
         if failing_for >= _QUIET_SECONDS and self._clock() >= self._next_warning:
             self._next_warning = self._clock() + _WARNING_INTERVAL
             self._job.warn(f"{error}; retrying for up to {patience - failing_for:.0f} s")
         self._job.sleep(min(random.uniform(pause / 2, pause), patience - failing_for))
+
+    def _warn_of_skew(self, offset: float) -> None:
+        """The retry will work, but snapshots are dated by this machine's clock."""
+        if minutes := round(abs(offset) / 60):
+            side = "ahead of" if offset > 0 else "behind"
+            self._job.warn(
+                f"the clock of {self.location} is {minutes} min {side} this machine's, which "
+                "dates the snapshots; set the one that is wrong"
+            )
 
     def _patience(self, error: TransientStoreError) -> float:
         if isinstance(error, ThrottledError):

@@ -8,6 +8,7 @@ from urllib.parse import quote, urlencode
 
 from blockhaul.runtime.buffers import KIB, Bytes
 from blockhaul.runtime.errors import BlockhaulError, ObjectMissingError, TransientStoreError
+from blockhaul.stores.base import ClockSkewError
 from blockhaul.stores.s3.refusals import EXPIRED, Refusal
 from blockhaul.stores.s3.settings import Route, Settings, new_session
 from blockhaul.stores.s3.signing import Signer
@@ -76,11 +77,13 @@ class Client:
         verb = _VERBS.get(method, method) if key else "list"
         cause = f"cannot {verb} {subject}: {route.origin} answered {refusal}"
         if refusal.code == "RequestTimeTooSkewed":
-            if refusal.server_time is not None:
-                offset = self._signer.clock_offset = refusal.server_time - time.time()
-                side = "ahead of" if offset > 0 else "behind"
-                cause += f"; its clock is {abs(offset):.0f} s {side} this machine's"
-            return TransientStoreError(cause)
+            if refusal.server_time is None:
+                return TransientStoreError(cause)
+            offset = self._signer.clock_offset = refusal.server_time - time.time()
+            side = "ahead of" if offset > 0 else "behind"
+            return ClockSkewError(
+                f"{cause}; its clock is {abs(offset):.0f} s {side} this machine's", offset
+            )
         if refusal.code in EXPIRED and self._signer.renew():
             return TransientStoreError(cause)
         return refusal.error(cause)
