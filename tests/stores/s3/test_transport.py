@@ -140,6 +140,7 @@ def test_silence_times_out(connect, proxy):
             request()
 
 
+@pytest.mark.slow
 def test_an_upload_may_take_longer_than_the_time_out_while_it_moves(connect, proxy):
     def read_slowly(request):
         # So small a window keeps the upload in the client's kernel after its last `send`.
@@ -168,6 +169,7 @@ def test_a_download_may_take_longer_than_the_time_out_while_it_moves(connect, pr
     assert connect(timeout=0.5).get("a") == bytes(40 * KIB)
 
 
+@pytest.mark.slow
 def test_a_trickle_is_given_up_on(connect, proxy):
     proxy.hook = slowly(b"x", 100_000)
     with pytest.raises(TransientStoreError, match="less than 1 KiB/s"):
