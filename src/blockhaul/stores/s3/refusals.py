@@ -39,7 +39,7 @@ _NEXT_STEPS = {
     ),
     EXPIRED: "get new credentials, or use a profile that refreshes them",
     ("AccessDenied", "AllAccessDisabled"): (
-        "check that the credentials may put, get and list (and, to prune, delete) there"
+        "check that the credentials may put, get and list (and, to remove anything, delete) there"
     ),
     ("InvalidObjectState",): "the object is archived; restore it in the store, then try again",
     ("AuthorizationHeaderMalformed", "PermanentRedirect", "InvalidRegion"): (
