@@ -66,6 +66,8 @@ def look(repo: Repo, earlier: Look | None = None) -> Look:
             elif match[2] == "verdict":  # it sorts last among the records of its prune
                 verdict = number
                 break
+    # A listing may miss a record written while it ran, and show a later one that implies it.
+    verdict = max(verdict, done, newest - 1)
     plan = None
     if done < newest:
         known = earlier.open_plan if earlier.number == newest else None
