@@ -11,9 +11,10 @@ from blockhaul.repository.index_files import HINT_SIZE, IndexFile, list_index, w
 from blockhaul.repository.index_sample import IndexSample
 from blockhaul.repository.keyring import DATA, PackId
 from blockhaul.repository.leases import Lease
-from blockhaul.repository.packs import newest_generation
+from blockhaul.repository.pack_reader import PackReader
 from blockhaul.repository.repo import Repo
 from blockhaul.runtime.buffers import KIB, MIB
+from blockhaul.runtime.errors import DamageError
 from blockhaul.runtime.lru import Lru
 from blockhaul.runtime.pool import Pool
 
@@ -38,7 +39,8 @@ class Dedupe:
         self._files: list[IndexFile] | None = None
         self._new_bytes = 0
         self._price: float = _PRICE_OF_LISTING
-        self._pack_ends: Lru[PackId, float] = Lru(1 << 14)
+        self._packs = PackReader(repo, DATA)
+        self._ordinals: Lru[PackId, int] = Lru(1 << 14)
         self._unindexed: list[Ref] = []
         self.run: dict[BlobId, Ref] = {}
 
@@ -68,14 +70,14 @@ class Dedupe:
         return None
 
     def is_sound(self, ref: Ref) -> bool:
-        """Whether its pack exists and is not known to be bad there."""
-        return ref not in self._damage and ref.offset + ref.length < self._pack_end(ref.pack)
+        """Whether its pack is whole, still holds it, and is not known to be bad there."""
+        return ref not in self._damage and bool(self._held(ref.pack) >> ref.ordinal & 1)
 
     def check_packs(self, packs: Iterable[PackId]) -> None:
         """Ask about many packs side by side, ahead of `is_sound`."""
         job = self._repo.job
         with Pool(job, job.budget.fetchers, "packs") as pool:
-            pool.run(self._pack_end, [pack for pack in packs if self._pack_ends.get(pack) is None])
+            pool.run(self._held, [pack for pack in packs if self._ordinals.get(pack) is None])
 
     def note_durable(self, refs: list[Ref]) -> None:
         with self._lock:
@@ -98,10 +100,13 @@ class Dedupe:
         files = (file for file, _ in list_index(self._repo) if allowed(file.number))
         return heapq.nlargest(_MOST_INDEX_FILES, files, key=lambda file: file.count)
 
-    def _pack_end(self, pack: PackId) -> float:
-        if (end := self._pack_ends.get(pack)) is None:
-            newest = newest_generation(self._repo.store, DATA, pack)
-            # In a later generation, blobs no longer lie at the offsets of their references.
-            end = 0 if newest is None else math.inf if newest.number else newest.size
-            self._pack_ends.put(pack, end)
-        return end
+    def _held(self, pack: PackId) -> int:
+        """A bit for each blob in the pack's table, which lies last and so proves its length."""
+        if (held := self._ordinals.get(pack)) is None:
+            try:
+                held = sum(1 << ordinal for ordinal in self._packs.newest_layout(pack).table)
+            except DamageError as error:
+                self._repo.job.warn(f"{error}, so it is not reused; run `blockhaul verify`")
+                held = 0
+            self._ordinals.put(pack, held)
+        return held
