@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Literal
 
 from blockhaul.engine.names import check_label
+from blockhaul.repository.keyring import Keyring
 from blockhaul.repository.keys import (
     KEYS,
     MAX_KEYS,
@@ -17,7 +18,13 @@ from blockhaul.repository.keys import (
 )
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.secrets import Secret
-from blockhaul.runtime.errors import BlockhaulError, DamageError, ObjectMissingError, UsageError
+from blockhaul.runtime.errors import (
+    BlockhaulError,
+    DamageError,
+    ObjectMissingError,
+    StoreError,
+    UsageError,
+)
 
 
 @dataclass(frozen=True)
@@ -52,16 +59,13 @@ def add_key(repo: Repo, secret: Secret, *, write_only: bool, label: str) -> Key:
         check_label("a key's label", label)
     _refuse_taken(repo, secret, but=None)
     keyring = repo.keyring.without_reading() if write_only else repo.keyring
-    return _describe(repo, write_key(repo.store, repo.config.repository, keyring, secret, label))
+    return _store(repo, keyring, secret, label)
 
 
 def replace_key(repo: Repo, secret: Secret) -> Key:
     """The new key is stored, and read back, before the current one is deleted."""
     _refuse_taken(repo, secret, but=repo.key_id)
-    label = _describe(repo, repo.key_id).label
-    new = _describe(
-        repo, write_key(repo.store, repo.config.repository, repo.keyring, secret, label)
-    )
+    new = _store(repo, repo.keyring, secret, _describe(repo, repo.key_id).label)
     repo.store.delete(KEYS + repo.key_id)
     return replace(new, current=True)
 
@@ -84,6 +88,18 @@ def remove_key(repo: Repo, wanted: str, *, dry_run: bool) -> Key:
         if not any(other.can_read for other in list_keys(repo)):  # the other went meanwhile
             repo.store.put(KEYS + key.id, stored)
             raise last
+    return key
+
+
+def _store(repo: Repo, keyring: Keyring, secret: Secret, label: str) -> Key:
+    key = _describe(repo, write_key(repo.store, repo.config.repository, keyring, secret, label))
+    if key.kind == "damaged":
+        with contextlib.suppress(StoreError):
+            repo.store.delete(KEYS + key.id)
+        raise DamageError(
+            "the new key did not read back as it was written, so the keys are as before; "
+            f"check {repo.store.location}"
+        )
     return key
 
 

@@ -17,7 +17,7 @@ from blockhaul.repository.config import (
     open_config,
 )
 from blockhaul.repository.keyring import Keyring
-from blockhaul.repository.keys import KEYS, unlock, write_key
+from blockhaul.repository.keys import KEYS, key_ids, unlock, write_key
 from blockhaul.repository.sealing import Record, Sealer
 from blockhaul.repository.secrets import Secret
 from blockhaul.runtime.errors import (
@@ -80,7 +80,9 @@ def create_repo(
     store = _wrap(backend, job, retry, reached=False)
     _require_empty(store)
     secret = ask()
+    leftovers = list(key_ids(store))
     if not probe(store):
+        leftovers.clear()  # here another `init` that is under way could still win
         job.warn(
             f"{store.location} ignores put-if-absent. Backups are safe there, "
             "but nothing may delete from the repository while one runs"
@@ -94,6 +96,9 @@ def create_repo(
         with contextlib.suppress(StoreError):
             store.delete(KEYS + key_id)
         raise _exists(store)
+    with contextlib.suppress(StoreError):
+        for leftover in leftovers:  # of an `init` that did not finish; they would look damaged
+            store.delete(KEYS + leftover)
     return repo
 
 
