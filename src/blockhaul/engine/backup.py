@@ -9,16 +9,15 @@ from blockhaul.engine.backup_volume import Run, backup_volume
 from blockhaul.engine.catalog import Snapshot, describe, find_snapshot
 from blockhaul.engine.damage import DamageTracer
 from blockhaul.engine.dedupe import Dedupe
-from blockhaul.engine.names import check_members, check_name, check_tags
+from blockhaul.engine.names import check_members, check_name, check_tags, check_utf8
 from blockhaul.engine.tracking import dirty_runs
 from blockhaul.repository.checks import read_damage
 from blockhaul.repository.compression import Compression, check_compression
 from blockhaul.repository.config import check_block_size
 from blockhaul.repository.keyring import DATA, META
-from blockhaul.repository.leases import Lease, newest_parent, take_lease
+from blockhaul.repository.leases import Lease, take_lease
 from blockhaul.repository.map_reader import MapReader, NodeReader
 from blockhaul.repository.pack_writer import PackWriter
-from blockhaul.repository.prunes import Look
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import VOLUME, Member, SnapshotRecord, StoredSnapshot
 from blockhaul.runtime.buffers import MIB, BufferPool
@@ -75,20 +74,11 @@ def backup(repo: Repo, sources: Sequence[Source], options: BackupOptions) -> Bac
     name = source if options.name is None else options.name
     _check(sources, name, options)
     chosen = None if options.parent is None else find_snapshot(repo, options.parent)
-
-    def choose_parent(look: Look) -> StoredSnapshot | None:
-        if chosen is None:
-            return newest_parent(repo, repo.name_tag(name), look)
-        if look.allows_parent(chosen.key.id, chosen.key.number):
-            return chosen
-        job.warn(f"snapshot {chosen.key.id} is being pruned, so this backup does not build on it")
-        return None
-
     with contextlib.ExitStack() as stack:
         capture = _join([stack.enter_context(source.capture(job.warn)) for source in sources])
         if options.changed is not None and len(capture.volumes) != 1:
             raise UsageError("--changed describes one volume; back up one source with it")
-        lease = stack.enter_context(take_lease(repo, name, time.time_ns(), choose_parent))
+        lease = stack.enter_context(take_lease(repo, name, time.time_ns(), chosen))
         _warn_of_surprises(repo, lease, source)
         with _start_run(repo, lease, options.compression) as run:
             done = [_backup_member(run, volume, capture, options) for volume in capture.volumes]
@@ -126,6 +116,8 @@ def _check(sources: Sequence[Source], name: str, options: BackupOptions) -> None
     if len({source.identity for source in sources}) < len(sources):
         raise UsageError("a source is given twice; give each once")
     check_name(name)
+    for source in sources:
+        check_utf8("a source's identity", source.identity)
     check_tags(options.tags)
     check_compression(options.compression)
     if options.block_size is not None:
@@ -148,6 +140,8 @@ def _join(captures: Sequence[Capture]) -> Capture:
 
 
 def _warn_of_surprises(repo: Repo, lease: Lease, source: str) -> None:
+    if lease.key.time > time.time_ns() + _CLOCK_SLACK:
+        repo.job.warn("an earlier snapshot's time is in the future; check both hosts' clocks")
     if lease.parent is None:
         return
     parent = lease.parent.record
@@ -156,8 +150,6 @@ def _warn_of_surprises(repo: Repo, lease: Lease, source: str) -> None:
             f"the parent snapshot was made on {parent.host} from {parent.source}, and this one is "
             f"made on {host_name()} from {source}; check that they are the same volume"
         )
-    if lease.key.time > time.time_ns() + _CLOCK_SLACK:
-        repo.job.warn("the parent snapshot's time is in the future; check both hosts' clocks")
 
 
 @contextlib.contextmanager
@@ -199,7 +191,7 @@ def _backup_member(
         reason = "the parent's map is damaged"
     except UntrackedError as error:
         reason = "the parent's map is damaged" if unreadable else str(error)
-    expected = options.changed is not None or (captured.changes_since and old)
+    expected = options.changed is not None or (old and (captured.changes_since or old.token))
     if expected and not options.rescan:
         repo.job.warn(f"reading all of {captured.name}, because {reason}")
     member = backup_volume(run, captured, block_size, parent, None)

@@ -20,6 +20,7 @@ from blockhaul.volumes.file import file_identity
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
+_ID_LENGTH = 32
 _ID_PREFIX = re.compile(r"[0-9a-f]{4,32}")
 
 
@@ -77,8 +78,12 @@ def list_snapshots(
 def find_snapshot(repo: Repo, wanted: str) -> StoredSnapshot:
     """`wanted` is an id or its prefix, a name, NAME@TIME, or `latest`."""
     check_label("a snapshot's id or name", wanted, 2 * MAX_NAME_LENGTH)
-    found = _latest(repo) if wanted == LATEST else _newest(repo, _keys_of_name(repo, wanted))
-    if found is None and _ID_PREFIX.fullmatch(wanted.lower()):
+    is_id = _ID_PREFIX.fullmatch(wanted.lower())
+    is_whole_id = is_id and len(wanted) == _ID_LENGTH
+    found = _by_id(repo, wanted.lower()) if is_whole_id else None  # no name can shadow it
+    if found is None:
+        found = _latest(repo) if wanted == LATEST else _newest(repo, _keys_of_name(repo, wanted))
+    if found is None and is_id and not is_whole_id:
         found = _by_id(repo, wanted.lower())
     name, at, moment = wanted.rpartition("@")
     if found is None and at and (keys := list(_keys_of_name(repo, name))):

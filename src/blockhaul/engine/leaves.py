@@ -10,7 +10,7 @@ from blockhaul.engine.runs import cut, extents_of, runs_of
 from blockhaul.repository.map_reader import NODES_AT_ONCE, MapReader
 from blockhaul.repository.maps import FANOUT, FANOUT_BITS, LEAF, SLOT_MASK, Children, Node
 from blockhaul.runtime.pool import batched
-from blockhaul.volumes.base import Volume
+from blockhaul.volumes.base import Extent, Volume
 
 
 @dataclass
@@ -41,7 +41,7 @@ def plan_leaves(
     """In order, the leaves where the volume or the old map has something within `dirty`."""
     extents = extents_of(dirty, block_size, volume.size)
     if skip_holes:
-        extents = (data for extent in extents for data in volume.extents(*extent))
+        extents = (data for extent in extents for data in _data_within(volume, extent))
     reads = ((run.start, True, run) for run in cut(runs_of(extents, block_size), FANOUT))
     stale = ((run.start, False, run) for run in _stale_runs(dirty, old_map)) if old_map else ()
     steps = heapq.merge(reads, stale, key=itemgetter(0))
@@ -62,6 +62,14 @@ def plan_leaves(
             leaf.old = olds.get(leaf.number)
             if leaf.reads or leaf.old:
                 yield leaf
+
+
+def _data_within(volume: Volume, extent: Extent) -> Iterator[Extent]:
+    """A volume may answer in whole clusters, which reach past the range and past its own end."""
+    for offset, length in volume.extents(*extent):
+        start, end = max(offset, extent.offset), min(offset + length, extent.end)
+        if start < end:
+            yield Extent(start, end - start)
 
 
 def _stale_runs(dirty: Sequence[range], old_map: MapReader) -> Iterator[range]:

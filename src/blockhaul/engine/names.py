@@ -23,6 +23,11 @@ def check_label(what: str, text: str, longest: int = MAX_LABEL_LENGTH) -> None:
         raise UsageError(f"{what} must be 1 to {longest} characters of UTF-8; choose another")
 
 
+def check_utf8(what: str, text: str) -> None:
+    if _NOT_UTF8.search(text):
+        raise UsageError(f"{what} must be UTF-8, unlike {text!r:.80}")
+
+
 def check_name(name: str) -> None:
     check_label("a snapshot's name (--name)", name, MAX_NAME_LENGTH)
     if name == LATEST:
@@ -53,5 +58,6 @@ def check_members(
     if sum(len(content) for _, content in attachments) > MAX_ATTACHMENT_BYTES:
         raise UsageError(f"attachments may hold at most {MAX_ATTACHMENT_BYTES // MIB} MiB in all")
     for volume in volumes:
+        check_utf8("a change token", volume.token or "")
         if not 0 <= volume.volume.size <= MAX_VOLUME_SIZE:
             raise UsageError(f"{volume.name} has {volume.volume.size} bytes; the limit is 1 EiB")

@@ -41,6 +41,8 @@ def dirty_runs(
     smaller, larger = sorted([volume.size, parent.member.size])
     extents = sorted([*changes, Extent(smaller, larger - smaller)])
     for extent in extents:
+        if min(extent) < 0:
+            raise UntrackedError("a changed extent has a negative offset or length")
         if extent.length and extent.end > larger:
             raise UntrackedError(
                 f"a changed extent ends at byte {extent.end}, past the volume's {larger} bytes"

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import msgspec
 
@@ -22,6 +22,7 @@ from blockhaul.runtime.text import host_name
 from blockhaul.stores.retrying import RetryPolicy
 
 _MOST_STARTS = 10
+_TICK = 1000  # nanoseconds; users see times to the microsecond
 _ONE_ATTEMPT = RetryPolicy(faults=0, throttling=0)
 
 
@@ -76,16 +77,22 @@ class Lease:
 
 
 @contextlib.contextmanager
-def take_lease(
-    repo: Repo, name: str, time: int, choose_parent: Callable[[Look], StoredSnapshot | None]
-) -> Iterator[Lease]:
+def take_lease(repo: Repo, name: str, time: int, chosen: StoredSnapshot | None) -> Iterator[Lease]:
+    """The parent is `chosen`, or else the name's newest snapshot. The time follows both."""
+    tag = repo.name_tag(name)
     for _ in range(_MOST_STARTS):
         first_look = look(repo)
         # The time is part of the name that the lease announces, and it depends on the parent. So
         # the parent is chosen before the lease, and read again after it.
-        parent = choose_parent(first_look)
-        stamp = max(time, parent.key.time + 1) if parent else time
-        key = SnapshotKey(repo.name_tag(name), stamp, first_look.number, os.urandom(16).hex())
+        newest = newest_parent(repo, tag, first_look)
+        parent = chosen or newest
+        if parent and not _allowed(first_look, parent.key):
+            repo.job.warn(
+                f"snapshot {parent.key.id} is being pruned, so this backup does not build on it"
+            )
+            parent = None
+        stamp = max([time, *(each.key.time + _TICK for each in (parent, newest) if each)])
+        key = SnapshotKey(tag, stamp, first_look.number, os.urandom(16).hex())
         lease = Lease(repo, key, first_look)
         try:
             if lease.start(parent):
