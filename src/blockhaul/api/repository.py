@@ -202,8 +202,8 @@ class Repository:
         `read_data` is True, or a share such as "10%" or "2/7". `against` is a source to compare
         the snapshot with.
         """
-        share = Share.parse(read_data) if isinstance(read_data, str) else None
-        share = Share() if read_data is True else share
+        whole = Share() if read_data else None
+        share = Share.parse(read_data) if isinstance(read_data, str) else whole
         wanted = None if snapshot is None else _spelled(snapshot)
         with self._job(budget, observer) as repo:
             return verify(

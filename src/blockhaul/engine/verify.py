@@ -13,10 +13,11 @@ from blockhaul.engine.verify_packs import Needs, Share, check_packs
 from blockhaul.repository.blobs import Ref
 from blockhaul.repository.checks import Damage, read_damage, record_damage
 from blockhaul.repository.index_files import IndexFile, list_index
-from blockhaul.repository.keyring import DATA, META
+from blockhaul.repository.keyring import DATA, META, PackId
 from blockhaul.repository.keys import KEYS
 from blockhaul.repository.map_reader import NODES_AT_ONCE, MapReader, NodeReader
 from blockhaul.repository.maps import LEAF
+from blockhaul.repository.prunes import look
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import SnapshotKey, StoredSnapshot
 from blockhaul.runtime.errors import DamageError, ObjectMissingError, StoreError
@@ -98,8 +99,12 @@ def verify(
     packs_read = 0
     for area in (META, DATA):
         to_read = share.choose(needs[area].ordinals) if share else set()
-        check_packs(repo, area, needs[area], to_read, findings.locations, findings.report)
+        check_packs(repo, area, needs[area], to_read, known, findings.locations, findings.report)
         packs_read += len(to_read)
+        if area == DATA:  # nodes are always read
+            _recall_damage(repo, needs[area], known, to_read | findings.locations.packs)
+    if findings.locations and _any_pruned(repo, snapshots):
+        return verify(repo, wanted, share, against, member)  # what it alone needed is rightly gone
     try:
         record_damage(repo, findings.locations, known)
     except StoreError as error:
@@ -120,6 +125,21 @@ def verify(
         requests=job.requests,
         warnings=job.warnings,
     )
+
+
+def _any_pruned(repo: Repo, snapshots: Iterable[StoredSnapshot]) -> bool:
+    now = look(repo)
+    return not all(now.counts(each.key.id, each.key.number) for each in snapshots)
+
+
+def _recall_damage(repo: Repo, needs: Needs, known: Damage, judged: set[PackId]) -> None:
+    """A check that reads less than an earlier one must not pass for a clean bill of health."""
+    for pack in known.blobs.keys() - judged:
+        if any(needs.ordinals.get(pack, 0) >> ordinal & 1 for ordinal in known.blobs[pack]):
+            repo.job.warn(
+                "an earlier verify found damage in data that is needed and was not read this "
+                "time; run `blockhaul verify --read-data` to see what it affects"
+            )
 
 
 def _find_needs(nodes: NodeReader, snapshots: Iterable[StoredSnapshot]) -> dict[str, Needs]:

@@ -54,17 +54,20 @@ class Needs:
 
     def add(self, ref: Ref) -> bool:
         """Whether it is new."""
-        if self.ordinals[ref.pack] >> ref.ordinal & 1:
+        if ref in self:
             return False
         self.ordinals[ref.pack] |= 1 << ref.ordinal
         self.checksums[ref.pack] ^= hash((ref.ordinal, ref.id))
         self.sizes[ref.pack] += ref.length
         return True
 
+    def __contains__(self, ref: Ref) -> bool:
+        return bool(self.ordinals.get(ref.pack, 0) >> ref.ordinal & 1)
+
     def are_met(self, pack: PackId, held: Iterable[Ref]) -> bool:
         checksum = 0
         for ref in held:
-            if self.ordinals[pack] >> ref.ordinal & 1:
+            if ref in self:
                 checksum ^= hash((ref.ordinal, ref.id))
         return checksum == self.checksums[pack]
 
@@ -74,10 +77,11 @@ def check_packs(
     area: str,
     needs: Needs,
     to_read: set[PackId],
+    known: Damage,
     found: Damage,
     report: Callable[[DamageError], None],
 ) -> None:
-    """Bad locations are added to `found`."""
+    """Bad locations are added to `found`. A blob that is not needed is reported only once."""
     job = repo.job
     blocks, nodes = BlockReader(repo), NodeReader(repo)
     packs = blocks.packs if area == DATA else nodes.packs
@@ -99,6 +103,11 @@ def check_packs(
                 raise DamageError(f"{name} lacks blobs that a map refers to")
             for span in block_spans(held) if pack in to_read else ():
                 packs.fetch(span, visit, damaged.__setitem__)
+            if spare := [ref for ref in damaged if ref not in needs]:
+                table = packs.newest_layout(pack).table  # a prune may have dropped them meanwhile
+                for ref in spare:
+                    if ref in known or ref.ordinal not in table:
+                        del damaged[ref]
         except DamageError as error:
             found.packs.add(pack)
             report(error)
