@@ -208,7 +208,10 @@ def _to_stream(repo: Repo, volume_map: MapReader, stream: BinaryIO, rules: Targe
         job.advance(len(data))
         with explained("write to the output"):
             while data:  # an unbuffered stream may take a part
-                data = data[stream.write(data) :]
+                taken: int | None = stream.write(data)
+                if taken is None and not isinstance(stream, io.RawIOBase):
+                    return  # only from a raw stream does None mean "nothing yet"
+                data = data[taken:]
 
     job.begin(member.name, member.size)
     stream_volume(repo, volume_map, write)

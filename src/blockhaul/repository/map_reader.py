@@ -22,7 +22,7 @@ from blockhaul.repository.pack_reader import OnDamage, PackReader, raise_damage,
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import VOLUME, Member
 from blockhaul.runtime.buffers import KIB, MIB
-from blockhaul.runtime.errors import DamageError, NewerFormatError
+from blockhaul.runtime.errors import DamageError, NewerFormatError, StoreError
 from blockhaul.runtime.lru import Lru
 from blockhaul.runtime.pool import Pool, batched
 
@@ -55,6 +55,7 @@ class NodeReader:
         wanted = {ref: cache.get(ref) for ref in refs}
         found = {ref: children for ref, children in wanted.items() if children is not None}
         damaged: dict[Ref, DamageError] = {}
+        outages: list[StoreError] = []
 
         def visit(ref: Ref, cipher: AESGCM, sealed: memoryview) -> None:
             stored_level, children = self.open(ref, cipher, sealed)
@@ -64,7 +65,11 @@ class NodeReader:
             cache.put(ref, children)
 
         def fetch(span: list[Ref]) -> None:
-            self.packs.fetch(span, visit, damaged.__setitem__)
+            try:
+                if not outages:
+                    self.packs.fetch(span, visit, damaged.__setitem__)
+            except StoreError as error:  # in the pool it would end a job that serves more reads
+                outages.append(error)
 
         gap = 0 if level == LEAF else _INNER_GAP
         requests = list(spans(wanted.keys() - found.keys(), size=MIB, gap=gap))
@@ -73,6 +78,8 @@ class NodeReader:
         elif requests:
             with Pool(self.repo.job, self.repo.job.budget.fetchers, "map") as pool:
                 pool.run(fetch, requests)
+        if outages:
+            raise outages[0]
         for ref, error in damaged.items():
             self._on_damage(ref, error)
         return found
