@@ -1,0 +1,45 @@
+import mmap
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pytest
+
+from blockhaul.runtime.buffers import BufferPool, address_of, allocate, fill_zeros, is_zero
+
+
+@pytest.mark.parametrize("size", [0, 1, 4095, 4096, 4097, 8192, 12_289])
+def test_one_set_bit_anywhere_is_not_zero_and_bytes_outside_do_not_count(size):
+    whole = allocate(size + 2)
+    whole[0] = whole[-1] = 1
+    view = whole[1:-1]
+    assert is_zero(view)
+    for position in range(size):
+        view[position] = 1
+        assert not is_zero(view)
+        view[position] = 0
+
+
+@pytest.mark.parametrize("page", [b"\xff" * 4096, bytes(4095) + b"\1"], ids=["ones", "last"])
+def test_a_repeating_page_is_not_zero(page):
+    assert not is_zero(memoryview(bytearray(page * 4)))
+
+
+def test_filling_with_zeros_stays_within_the_view():
+    data = bytearray(b"abcd")
+    fill_zeros(memoryview(data)[1:3])
+    fill_zeros(memoryview(data)[3:3])
+    assert data == b"a\0\0d"
+
+
+def test_a_new_buffer_is_aligned_and_zeroed():
+    buffer = allocate(5000)
+    assert address_of(buffer) % mmap.PAGESIZE == 0
+    assert buffer == bytes(5000)
+
+
+def test_an_exhausted_pool_waits_and_then_reuses_the_buffer():
+    pool = BufferPool(4096, 1)
+    with ThreadPoolExecutor(1) as thread:
+        with pool.borrow() as first:
+            second = thread.submit(pool.take)
+            assert not wait([second], 0.05).done
+        assert second.result(30) is first
