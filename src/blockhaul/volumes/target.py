@@ -17,6 +17,7 @@ from blockhaul.runtime.text import path_text
 from blockhaul.volumes.file import FileVolume, explained
 
 _FLOCK = struct.Struct("hhqqi4x")
+_DEVICES = Path("/dev")
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,8 @@ def check_directory(path: Path, rules: TargetRules) -> None:
     with explained(f"restore into the directory {path_text(path)}"):
         if path.exists() and not path.is_dir():
             raise VolumeError(
-                f"{path_text(path)} is not a directory, and the snapshot has several members; "
-                "give a directory, or choose one with --member"
+                f"{path_text(path)} is not a directory, as several members or a final / need; "
+                "give a directory, or a file and one --member"
             )
         if not rules.overwrite and path.exists() and set(os.listdir(path)) - {"lost+found"}:
             raise _needs_overwrite(path, "is a directory that is not empty")
@@ -81,14 +82,14 @@ def _create(
     path: Path, size: int, empty_file: os.stat_result | None, rules: TargetRules
 ) -> Iterator[Target]:
     label = path_text(path)
+    with explained(f"create {label}"):
+        real = path.resolve()
+        _refuse_mistyped_device(real, label)
     if rules.dry_run:
         yield Target(None, is_new=True)
         return
     with contextlib.ExitStack() as stack:
         with explained(f"create {label} with {size} bytes"):
-            real = path.resolve()
-            if real.parent == Path("/dev"):  # a mistyped device would be restored into memory
-                raise VolumeError(f"there is no device {label}; check its name with lsblk")
             new = stack.enter_context(NewFile(real, 0o600))
             os.ftruncate(new.file.fd, size)
             if empty_file:
@@ -98,6 +99,14 @@ def _create(
         yield Target(FileVolume(new.file, label), is_new=True)
         with explained(f"finish {label}"):
             new.publish(replace=empty_file is not None)
+
+
+def _refuse_mistyped_device(real: Path, label: str) -> None:
+    """A file in /dev/mapper would be restored into memory. /dev/shm is another filesystem."""
+    if _DEVICES in real.parents:
+        nearest = next(parent for parent in real.parents if parent.exists())
+        if nearest.stat().st_dev == _DEVICES.stat().st_dev:
+            raise VolumeError(f"there is no device {label}; check its name with lsblk")
 
 
 @contextlib.contextmanager
@@ -116,6 +125,8 @@ def _reopen(path: Path, size: int, status: os.stat_result, rules: TargetRules) -
             raise
     with contextlib.closing(file):
         with explained(f"prepare {label} for {size} bytes"):
+            if is_device and _is_read_only(status.st_rdev):
+                raise VolumeError(f"{label} is read-only; make it writable, or choose another")
             if not rules.force_in_use:
                 _refuse_if_in_use(file.fd, label, lock=not rules.dry_run)
             if not (is_device or rules.dry_run):
@@ -126,6 +137,13 @@ def _reopen(path: Path, size: int, status: os.stat_result, rules: TargetRules) -
         yield Target(volume, is_new=False, is_device=is_device)
         if not rules.dry_run:
             volume.flush()
+
+
+def _is_read_only(device: int) -> bool:
+    """Such a device opens for writing, and fails only at the first write."""
+    with contextlib.suppress(OSError):
+        return Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}/ro").read_text() == "1\n"
+    return False
 
 
 def check_fits(label: str, capacity: int, size: int) -> None:
