@@ -27,15 +27,18 @@ _COMMANDS = {
     "key remove": ("remove a key", "3fa4c2d1"),
 }
 _SNAPSHOT_HELP = "an id or its prefix, a name (its newest snapshot), NAME@TIME, or latest"
+# Marks the words after `--`, which intermixed parsing would lose. No argument can contain it.
+_LITERAL = "\0"
 
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str, epilog: str, usage: str | None = None) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(prog, usage, description, epilog, [], formatter, allow_abbrev=False)
+        self.register("type", None, _word)
 
     def error(self, message: str) -> "NoReturn":
-        raise UsageError(f"{message}; see `{self.prog} --help`")
+        raise UsageError(f"{message.replace(_LITERAL, '')}; see `{self.prog} --help`")
 
     def options_with_values(self) -> set[str]:
         return {
@@ -57,9 +60,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         if command.startswith("key"):
             overview.error("key needs one of add, list, passwd and remove")
         overview.error(f"there is no command '{command}'" if command else "give a command")
-    parser = parsers[command]
-    # Intermixed parsing loses a `--`, but after one there is nothing to intermix.
-    arguments = parser.parse_args(words) if "--" in words else parser.parse_intermixed_args(words)
+    arguments = parsers[command].parse_intermixed_args(words)
+    if command == "verify" and arguments.member and not arguments.against:
+        parsers[command].error("--member says what --against is compared with, so give both")
     arguments.command = command
     return arguments
 
@@ -68,7 +71,7 @@ def _spell_out(argv: Sequence[str]) -> list[str]:
     words = list(argv)
     for position, word in enumerate(words):
         if word == "--":
-            break
+            return words[:position] + [_LITERAL + rest for rest in words[position + 1 :]]
         if re.match(r"--(new-)?password(=|$)", word):
             raise UsageError(
                 "a password is never an argument, where other users could see it; "
@@ -84,9 +87,16 @@ def _take_word(words: list[str], takes_value: set[str]) -> str:
     position = 0
     while position < len(words):
         if not words[position].startswith("-"):
-            return words.pop(position)
-        position += 1 + (words[position] in takes_value)
+            return words.pop(position).removeprefix(_LITERAL)
+        position += 1 + (words[position] in takes_value or words[position] == "-qr")
     return ""
+
+
+def _word(text: str) -> str:
+    """An unset shell variable must not pass for an option that was left out."""
+    if not (word := text.removeprefix(_LITERAL)):
+        raise argparse.ArgumentTypeError("it is empty")
+    return word
 
 
 def _overview() -> _Parser:
@@ -132,7 +142,7 @@ def _command_parser(command: str) -> _Parser:
             add("--against", metavar="SOURCE", help="compare with this file or device")
         case "key add":
             add("--write-only", action="store_true", help="it can back up, and cannot read data")
-            add("--label", default="", help="shown by `key list`")
+            add("--label", type=str, default="", help="shown by `key list`")
         case "key remove":
             add("key", metavar="ID", help="the key's id or its prefix")
     if command in ("key add", "key passwd"):

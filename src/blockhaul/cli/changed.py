@@ -13,6 +13,8 @@ _SHAPE = 'it must be a JSON list such as [{"offset": 0, "length": 4096}]'
 
 def read_changed(path: str) -> list[Extent]:
     """Other fields, such as the `exists` of `rbd diff`, are ignored: each range is read."""
+    if path == "-" and not sys.stdin:
+        raise UsageError("stdin is closed; give --changed a file")
     try:
         with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
             content = file.read(MAX_FILE_SIZE + 1)
@@ -36,6 +38,8 @@ def _extent(pairs: list[tuple[str, Any]]) -> Extent | None:
     fields = {name.lower(): value for name, value in pairs}
     if len(fields) < len(pairs):  # keeping either value could hide a change
         raise ValueError("an object has a field twice")
+    if "start" in fields:  # in `qemu-img map`, "offset" is a place in the image file
+        raise ValueError('an object has "start"; put its place in the volume in "offset" alone')
     if "offset" in fields and "length" in fields:
         return Extent(fields["offset"], fields["length"])
     return None

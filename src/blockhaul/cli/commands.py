@@ -56,6 +56,8 @@ def restore(arguments: Namespace) -> int:
     to_stdout = arguments.target in ("-", "/dev/stdout")
     if to_stdout and arguments.json:
         raise UsageError("stdout cannot carry both the volume and JSON; leave --json out")
+    if to_stdout and not sys.stdout:
+        raise UsageError("stdout is closed; redirect it, or give a file as the target")
     if to_stdout and sys.stdout.isatty() and not dry_run:
         raise UsageError("stdout is a terminal; redirect it, or give a file as the target")
     with connect(arguments) as repository:

@@ -21,9 +21,7 @@ def main(argv: Sequence[str]) -> int:
         arguments = parse(argv)
         from blockhaul.cli.commands import COMMANDS  # loads the engine
 
-        status = COMMANDS[arguments.command](arguments)
-        sys.stdout.flush()
-        return status
+        return COMMANDS[arguments.command](arguments)
     except KeyboardInterrupt:
         message, status = "interrupted; every earlier snapshot is whole", INTERRUPTED
     except BrokenPipeError:  # as in `blockhaul snapshots | head`
@@ -41,21 +39,31 @@ def main(argv: Sequence[str]) -> int:
         status = FAILED
     say(f"error: {message}")
     if "--json" in argv:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, BlockhaulError):
             print_json({"error": message, "status": status})
-            sys.stdout.flush()
     return status
 
 
 def run() -> None:
+    _occupy_closed_streams()
     signal.signal(signal.SIGINT, _interrupt)
     signal.signal(signal.SIGTERM, _interrupt)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     gc.set_threshold(50_000)  # imports and maps make many objects and next to no cycles
-    status = main(sys.argv[1:])
+    try:
+        status = main(sys.argv[1:])
+    except KeyboardInterrupt:  # while an error was being reported
+        status = INTERRUPTED
     # All is flushed and durable. Tearing the interpreter down would only take time.
     os._exit(status)
+
+
+def _occupy_closed_streams() -> None:
+    """Else a target could be opened as descriptor 2, and have a message written into it."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(fd)
 
 
 def _interrupt(number: int, frame: object) -> None:
@@ -67,5 +75,6 @@ def _interrupt(number: int, frame: object) -> None:
 
 
 def _end_now(number: int, frame: object) -> None:
-    os.write(2, b"error: interrupted; every earlier snapshot is whole\n")
+    with contextlib.suppress(OSError):
+        os.write(2, b"error: interrupted; every earlier snapshot is whole\n")
     os._exit(INTERRUPTED)

@@ -4,6 +4,8 @@ import contextlib
 import sys
 from collections.abc import Sequence
 
+from blockhaul.runtime.errors import BlockhaulError
+
 
 def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
@@ -18,18 +20,27 @@ def say(message: str) -> None:
 
 
 def print_lines(*lines: str) -> None:
-    for line in lines:
-        print(printable(line))
+    _print("".join(printable(line) + "\n" for line in lines))
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    _print("".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in cells))
 
 
 def print_json(document: object) -> None:
     import json  # not needed for --help
 
-    print(json.dumps(document, indent=2))
+    _print(json.dumps(document, indent=2) + "\n")
+
+
+def _print(text: str) -> None:
+    try:
+        print(text, end="", flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise BlockhaulError(
+            f"the job is done, but its result cannot be written to stdout: {error.strerror}"
+        ) from error

@@ -1,5 +1,6 @@
 """Progress on stderr: a bar on a terminal, a line now and then in a log."""
 
+import os
 import sys
 import threading
 import time
@@ -20,6 +21,8 @@ class Reporter(Observer):
     def __init__(self, *, quiet: bool) -> None:
         self._quiet = quiet
         self._on_terminal = bool(sys.stderr and sys.stderr.isatty())
+        # A serial console reports no size, and tqdm would draw nothing on it.
+        self._has_size = self._on_terminal and all(os.get_terminal_size(sys.stderr.fileno()))
         self._lock = threading.Lock()
         self._bar: tqdm[NoReturn] | None = None
         self._last = Progress("", 0, 0)
@@ -65,7 +68,9 @@ class Reporter(Observer):
                 unit_scale=True,
                 unit_divisor=1024,
                 leave=False,
-                dynamic_ncols=True,
+                dynamic_ncols=self._has_size,
+                ncols=None if self._has_size else 79,
+                nrows=None if self._has_size else 24,
                 smoothing=0.1,
                 bar_format="{l_bar}{bar}| {n_fmt}iB of {total_fmt}iB, {rate_fmt}, {remaining} left",
             )

@@ -1,6 +1,7 @@
 """Getting a secret from a file, a command, the environment or a prompt. Never from an argument."""
 
 import os
+import re
 import sys
 from argparse import Namespace
 
@@ -8,6 +9,7 @@ from blockhaul.api import KeyFile, Password, Secret, UsageError
 from blockhaul.cli.output import say
 
 _MOST_BYTES = 1 << 20
+_INVISIBLE = re.compile(r"^\s|\s$|[\x00-\x1f\x7f-\xa0]")
 
 
 def names_secret(arguments: Namespace) -> bool:
@@ -30,9 +32,9 @@ def get_secret(arguments: Namespace, *, prefix: str = "", creating: bool = False
             return key
         return KeyFile(path)
     if (path := option("password-file")) is not None:
-        return _first_line(_read_file(path), f"the password file {path}")
+        return _first_line(_read_file(path), f"the password file {path}", creating)
     if (command := option("password-command")) is not None:
-        return _first_line(_run(command), "the password command's output")
+        return _first_line(_run(command), "the password command's output", creating)
     if variable in os.environ:
         return Password(os.environ[variable])
     if not (sys.stdin and sys.stdin.isatty()):
@@ -63,16 +65,21 @@ def _run(command: str) -> bytes:
     return output
 
 
-def _first_line(content: bytes, origin: str) -> Password:
+def _first_line(content: bytes, origin: str, creating: bool) -> Password:
+    lines = (line.decode("utf-8-sig") for line in content.splitlines())
     try:
-        lines = [line.decode("utf-8-sig") for line in content.splitlines()]
+        password = next(filter(str.strip, lines), None)
     except UnicodeDecodeError:
         raise UsageError(
             f"{origin} is not UTF-8 text; save it as that, or use --key-file"
         ) from None
-    password = next(filter(str.strip, lines), None)
     if password is None:
         raise UsageError(f"{origin} is empty; put the password on its first line")
+    if unseen := _INVISIBLE.search(password):
+        problem = f"{origin} has a character that cannot be seen (U+{ord(unseen[0]):04X})"
+        if creating:  # whoever typed the password later would be shut out
+            raise UsageError(f"{problem}; remove it")
+        say(f"warning: {problem}, which counts as part of the password")
     return Password(password)
 
 

@@ -16,6 +16,8 @@ def parse_size(text: str) -> int:
 
 
 def parse_duration(text: str) -> float:
+    if re.search(r"\d ?M(?![sS])", text):
+        raise ArgumentTypeError(f"'{text}' is unclear; write minutes as 5m and a month as 30d")
     part, spelled = rf"({_NUMBER}) ?(ms|[smhdw]) ?", text.strip().lower()
     if spelled != "0" and not re.fullmatch(f"(?:{part}){{1,6}}", spelled):
         raise ArgumentTypeError(f"'{text}' is not a duration; write it as 30s, 5m, 26h or 1d12h")
