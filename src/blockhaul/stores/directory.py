@@ -24,6 +24,7 @@ _NEXT_STEPS = {
     errno.EACCES: "check the permissions, or run as a user who has them",
     errno.EPERM: "check the permissions, or run as a user who has them",
     errno.EROFS: "mount the filesystem for writing",
+    errno.ENOTDIR: "a repository needs a directory, so choose another location",
 }
 # What a soft NFS mount gives while its server is away.
 _TRANSIENT = (errno.ESTALE, errno.ETIMEDOUT)
@@ -105,7 +106,10 @@ class DirectoryStore(Store):
         inside = self._root in path.parents
         if inside or not path.is_dir():
             self._make_directory(path.parent)
-            path.mkdir(exist_ok=True)
+            try:
+                path.mkdir(exist_ok=True)
+            except FileExistsError:
+                raise NotADirectoryError(errno.ENOTDIR, f"{path} is not a directory") from None
             sync_directory(path.parent)
         self._durable_directories.add(path)
 
