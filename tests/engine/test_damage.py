@@ -4,6 +4,7 @@ import io
 import pytest
 
 from blockhaul import DamageError, Extent, NoSnapshotError, StoreError, WrongSecretError
+from blockhaul.repository.compression import Compressor
 from tests.support.rig import BLOCK, Rig, new_secret
 from tests.support.volumes import SparseVolume, TrackingSource, noise
 
@@ -190,6 +191,26 @@ def test_two_blobs_that_trade_places_in_a_pack_are_not_restored(rig):
     rig.memory.put(pack, data[size : 2 * size] + data[:size] + data[2 * size :])
     with pytest.raises(DamageError, match="swapped"):
         rig.streamed("disk")
+
+
+def test_a_block_that_was_sealed_with_the_wrong_content_is_not_restored(rig, monkeypatch):
+    real = Compressor.compress
+    monkeypatch.setattr(
+        Compressor, "compress", lambda self, data: real(self, b"oops" if data == b"good" else data)
+    )
+    rig.backup(SparseVolume.of(b"good"))
+    with pytest.raises(DamageError, match="does not match its hash"):
+        rig.streamed("disk")
+    assert not rig.repo.verify(read_data=True).ok
+
+
+def test_a_clone_does_not_take_a_bad_block_from_its_original(rig):
+    volume = SparseVolume.of(noise(40 * BLOCK))
+    rig.backup(volume)
+    rig.memory.flip(*rig.memory.names("data/"), 30 * BLOCK)
+    rig.repo.verify(read_data=True)
+    assert rig.backup(volume, "clone").bytes_new == BLOCK
+    assert rig.streamed("clone") == volume.bytes()
 
 
 def test_a_damaged_newest_snapshot_is_not_passed_over_for_an_older_one(rig):

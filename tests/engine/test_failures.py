@@ -110,6 +110,19 @@ def test_a_full_store_stops_workers_that_wait_for_a_buffer(rig):
     assert sum(read.length for read in volume.reads) < volume.size / 2
 
 
+def test_a_map_whose_upload_fails_last_of_all_is_not_committed(rig):
+    def fail_late(_):
+        indexed.wait(60)
+        raise StoreError("the store is down")
+
+    indexed = threading.Event()
+    rig.store.once("after", "put", "index/", lambda _: indexed.set())
+    rig.store.once("before", "put", "meta/", fail_late)
+    with pytest.raises(StoreError, match="the store is down"):
+        rig.backup(SparseVolume.of(b"data"))
+    assert rig.ids() == []
+
+
 def test_a_write_error_ends_a_restore_and_warns_of_the_target(rig):
     class Listener(Observer):
         def warning(self, message):

@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import pytest
@@ -90,6 +91,23 @@ def check_history(seed, how, tmp_path):
 )
 def test_an_incremental_equals_a_full_read_whatever_was_done(seed, how, tmp_path):
     check_history(f"{seed} {how}", how, tmp_path)
+
+
+@pytest.mark.parametrize("write", [False, True])
+@pytest.mark.parametrize(("old_size", "new_size"), list(itertools.permutations(EDGES, 2)))
+def test_a_resize_keeps_what_was_there_whatever_the_depth_of_the_map(
+    rig, old_size, new_size, write
+):
+    volume = SparseVolume(old_size, {edge - 1: b"x" for edge in EDGES if 0 < edge <= old_size})
+    parent = rig.backup(volume).snapshot
+    volume.resize(new_size)
+    if write and new_size:
+        volume.write(b"y", new_size - 1)
+    result = rig.backup(
+        volume, parent=parent, changed=[Extent(new_size - 1, 1)] if write and new_size else []
+    )
+    assert result.tracking == {"disk": "used"}
+    assert rig.restored(result.snapshot) == volume.content()
 
 
 def test_changes_under_more_nodes_than_are_written_at_once_all_arrive(rig):

@@ -12,9 +12,9 @@ from tests.support.rig import BLOCK, Rig
 from tests.support.volumes import PlainSource, SparseVolume, noise
 
 
-@pytest.fixture(params=[1, 100], ids=["paged", "one page"])
+@pytest.fixture(params=[False, True], ids=["unordered", "ordered"])
 def rig(request):
-    return Rig(retry=RetryPolicy(), page_size=request.param)
+    return Rig(retry=RetryPolicy(), page_size=1, in_order=request.param)
 
 
 @pytest.fixture
@@ -331,3 +331,5 @@ def test_a_look_reads_only_the_newest_records(rig, prune):
     prune.plan(12)
     assert rig.ids() == []
     assert rig.store.requests("get") == [record_name(12, "plan"), record_name(11, "verdict")]
+    if rig.memory.lists_in_order:
+        assert len(rig.store.requests("list", "prunes/")) == 4  # a page for each record

@@ -27,8 +27,8 @@ def new_secret():
 class Rig:
     """`memory` holds the objects, and `store` is what the repository sees of it."""
 
-    def __init__(self, block_size=BLOCK, *, retry=NO_RETRIES, page_size=100, like=None):
-        self.memory = MemoryStore(page_size)
+    def __init__(self, block_size=BLOCK, *, retry=NO_RETRIES, like=None, **listing):
+        self.memory = MemoryStore(**listing)
         self.store = FaultyStore(self.memory)
         self.secret = like.secret if like else new_secret()
         if like:

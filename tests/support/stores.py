@@ -10,11 +10,15 @@ from blockhaul.stores.wrapper import StoreWrapper
 
 
 class MemoryStore(Store):
-    """Its listings are paged and in no useful order, the worst that a store may do."""
+    """Its listings are paged and in no useful order, the worst that a store may do.
+
+    With `in_order` they are sorted, as those of S3 are.
+    """
 
     location = "memory"
 
-    def __init__(self, page_size=100):
+    def __init__(self, page_size=100, *, in_order=False):
+        self.lists_in_order = in_order
         self.objects = {}
         self._page_size = page_size
         self._lock = threading.Lock()
@@ -36,11 +40,12 @@ class MemoryStore(Store):
         return len(part)
 
     def list_page(self, prefix, token):
+        step = 1 if self.lists_in_order else -1
         with self._lock:
             found = sorted(
-                (name[::-1], ObjectInfo(name, len(data), time.time()))
+                (name[::step], ObjectInfo(name, len(data), time.time()))
                 for name, data in self.objects.items()
-                if name.startswith(prefix) and name[::-1] > (token or "")
+                if name.startswith(prefix) and name[::step] > (token or "")
             )
         page = found[: self._page_size]
         return Page([info for _, info in page], page[-1][0] if len(found) > len(page) else None)
