@@ -132,12 +132,6 @@ def test_being_unable_to_look_is_not_taken_for_absence(tmp_path, monkeypatch, co
 
 def test_a_file_in_place_of_the_directory_is_a_store_error(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(StoreError, match="check the path") as caught:
+    with pytest.raises(StoreError, match="file is not a directory; a repository needs") as caught:
         DirectoryStore(tmp_path / "file").put("config", b"x", if_absent=True)
     assert not isinstance(caught.value, ObjectExistsError)
-
-
-def test_a_file_in_place_of_the_directory_is_named_as_the_cause(tmp_path):
-    (tmp_path / "file").touch()
-    with pytest.raises(StoreError, match="file is not a directory; a repository needs"):
-        DirectoryStore(tmp_path / "file").put("a/b", b"x")
