@@ -2,13 +2,15 @@
 
 import contextlib
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from typing import TypeVar
 
 from blockhaul.engine.leaves import Leaf
 from blockhaul.engine.runs import cut
 from blockhaul.runtime.budget import READ_SIZE, READS_AHEAD
-from blockhaul.runtime.buffers import MIB, BufferPool, is_zero
+from blockhaul.runtime.buffers import KIB, MIB, BufferPool, is_zero
 from blockhaul.runtime.job import Job
 from blockhaul.runtime.pool import Pool
 from blockhaul.volumes.base import Volume
@@ -17,11 +19,14 @@ _Result = TypeVar("_Result")
 
 Blocks = Iterator[tuple[int, memoryview]]
 """Blocks that are not zero, by number. Each view is valid until the next is asked for."""
+_Pieces = Iterator[tuple[range, memoryview]]
 
 # A unit is one worker's task. Sparse leaves are grouped, so that their reads overlap and a small
 # backup fills one pack, not one for each worker.
 _UNIT_SIZE = 32 * MIB
 _UNIT_LEAVES = 64
+_MOST_READS_AHEAD = 16  # of small ones; large ones fill the ring first
+_INSTANT_READ_SIZE = 256 * KIB  # stays in the CPU's cache until it is sealed
 
 
 @contextlib.contextmanager
@@ -34,45 +39,95 @@ def scan(
 ) -> Iterator[Iterator[_Result]]:
     """The results of `work` on each unit, in order."""
     workers = job.budget.workers
-    read_size = max(READ_SIZE, block_size)
-    depth = max(2, READS_AHEAD * READ_SIZE // read_size)
-    rings = BufferPool(depth * read_size, workers)
-
-    def read(request: tuple[range, memoryview]) -> tuple[range, memoryview]:
-        run, buffer = request
-        offset = run.start * block_size
-        data = buffer[: min(len(run) * block_size, volume.size - offset)]
-        volume.read_into(data, offset)
-        return run, data
-
-    def blocks(unit: list[Leaf], ring: memoryview) -> Blocks:
-        runs = cut((run for leaf in unit for run in leaf.reads), read_size // block_size)
-        requests = ((run, ring[n % depth * read_size :]) for n, run in enumerate(runs))
-        waited, total, zeros = 0.0, 0, 0
-        asked = time.perf_counter()
-        for run, data in readers.map(read, requests, ahead=depth):
-            waited += time.perf_counter() - asked
-            total += len(data)
-            if is_zero(data):
-                zeros += len(data)
-            else:
-                for number, start in zip(run, range(0, len(data), block_size), strict=True):
-                    block = data[start : start + block_size]
-                    if is_zero(block):
-                        zeros += len(block)
-                    else:
-                        yield number, block
-            job.advance(len(data))
-            asked = time.perf_counter()
-        job.count(read=total, zero=zeros)
-        job.spend({"read": waited})
+    rings = BufferPool(READS_AHEAD * READ_SIZE, workers)
 
     def run_unit(unit: list[Leaf]) -> _Result:
         with rings.borrow() as ring:
-            return work(unit, blocks(unit, ring))
+            runs = (run for leaf in unit for run in leaf.reads)
+            pieces = _Reader(volume, block_size, ring, readers).pieces(runs)
+            return work(unit, _blocks(job, pieces, block_size))
 
-    with Pool(job, workers * depth, "read") as readers, Pool(job, workers, "work") as pool:
+    with (
+        Pool(job, workers * _MOST_READS_AHEAD, "read") as readers,
+        Pool(job, workers, "work") as pool,
+    ):
         yield pool.map(run_unit, _units(leaves, block_size), ahead=2 * workers + 2)
+
+
+class _Reader:
+    """Reads runs of blocks into a ring, as far ahead of its caller as the ring has room."""
+
+    def __init__(self, volume: Volume, block_size: int, ring: memoryview, threads: Pool) -> None:
+        self._volume = volume
+        self._block_size = block_size
+        self._ring = ring
+        self._threads = threads
+        self._pending: deque[tuple[range, range, Future[None]]] = deque()  # blocks, place, read
+
+    def pieces(self, runs: Iterable[range]) -> _Pieces:
+        block_size = self._block_size
+        for run in runs:
+            if read := self._volume.instant_reader(run.start * block_size, self._length(run)):
+                yield from self._drain()
+                for piece in cut([run], max(1, _INSTANT_READ_SIZE // block_size)):
+                    data = self._ring[: self._length(piece)]
+                    read(data, piece.start * block_size)
+                    yield piece, data
+                continue
+            for piece in cut([run], max(1, READ_SIZE // block_size)):
+                while (place := self._free_place(self._length(piece))) is None:
+                    yield self._oldest()
+                data, offset = self._ring[place.start : place.stop], piece.start * block_size
+                reading = self._threads.submit(self._volume.read_into, data, offset)
+                self._pending.append((piece, place, reading))
+        yield from self._drain()
+
+    def _length(self, run: range) -> int:
+        return min(run.stop * self._block_size, self._volume.size) - run.start * self._block_size
+
+    def _free_place(self, length: int) -> range | None:
+        if not self._pending:
+            return range(length)
+        if len(self._pending) == _MOST_READS_AHEAD:
+            return None
+        first, end = self._pending[0][1].start, self._pending[-1][1].stop
+        gaps = [range(end, first)] if end <= first else [range(end, len(self._ring)), range(first)]
+        return next((gap[:length] for gap in gaps if len(gap) >= length), None)
+
+    def _oldest(self) -> tuple[range, memoryview]:
+        piece, place, reading = self._pending.popleft()
+        reading.result()
+        return piece, self._ring[place.start : place.stop]
+
+    def _drain(self) -> _Pieces:
+        while self._pending:
+            yield self._oldest()
+
+
+def _blocks(job: Job, pieces: _Pieces, block_size: int) -> Blocks:
+    waited, total, reported, zeros = 0.0, 0, 0, 0
+    asked = time.perf_counter()
+    for run, data in pieces:
+        waited += time.perf_counter() - asked
+        total += len(data)
+        if is_zero(data):
+            zeros += len(data)
+        elif len(run) == 1:
+            yield run.start, data
+        else:
+            for number, start in zip(run, range(0, len(data), block_size), strict=True):
+                block = data[start : start + block_size]
+                if is_zero(block):
+                    zeros += len(block)
+                else:
+                    yield number, block
+        if total - reported >= READ_SIZE:
+            job.advance(total - reported)
+            reported = total
+        asked = time.perf_counter()
+    job.advance(total - reported)
+    job.count(read=total, zero=zeros)
+    job.spend({"read": waited})
 
 
 def _units(leaves: Iterable[Leaf], block_size: int) -> Iterator[list[Leaf]]:

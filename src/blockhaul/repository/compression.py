@@ -1,6 +1,9 @@
 """Compression that costs next to nothing on data that will not compress."""
 
+import functools
+import struct
 import threading
+from itertools import pairwise
 from typing import Literal
 
 import zstandard
@@ -53,10 +56,16 @@ class Compressor(threading.local):
         stride = len(plain) // _SLICES
         if stride < 4 * _SLICE_SIZE:
             return True
-        # The slices drift through a page, to meet the zeros that pad small files.
-        starts = [n * stride + n * _SLICE_SIZE % stride for n in range(_SLICES)]
-        sample = b"".join([plain[start : start + _SLICE_SIZE] for start in starts])
+        sample = b"".join(_slices(stride).unpack_from(plain))
         return _pays(len(self._sampler.compress(sample)), len(sample))
+
+
+@functools.lru_cache(16)
+def _slices(stride: int) -> struct.Struct:
+    """The slices drift through a page, to meet the zeros that pad small files."""
+    starts = [n * stride + n * _SLICE_SIZE % (stride - _SLICE_SIZE) for n in range(_SLICES)]
+    gaps = [later - start - _SLICE_SIZE for start, later in pairwise(starts)]
+    return struct.Struct("".join(f"{gap}x{_SLICE_SIZE}s" for gap in [0, *gaps]))
 
 
 def _pays(packed: int, plain: int) -> bool:

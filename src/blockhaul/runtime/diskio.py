@@ -58,7 +58,7 @@ class DiskFile:
             return 0
         cached = self._cached_pages(offset, len(buffer))
         if 0 not in cached:
-            return _read_fully(self.fd, buffer, offset)
+            return self.read_cached(buffer, offset)
         done = 0
         if direct := self._direct_length(buffer, offset):
             try:
@@ -66,8 +66,18 @@ class DiskFile:
             except OSError as error:
                 self._give_up_direct(error)
         if done < len(buffer):
-            done += _read_fully(self.fd, buffer[done:], offset + done)
+            done += self.read_cached(buffer[done:], offset + done)
             self._drop_new_pages(offset, cached)
+        return done
+
+    def is_cached(self, offset: int, length: int) -> bool:
+        return self._sees_cache and 0 not in self._cached_pages(offset, length)
+
+    def read_cached(self, buffer: memoryview, offset: int) -> int:
+        """As `read_into`, for a range that `is_cached`. Any other would stay in the cache."""
+        done = os.preadv(self.fd, [buffer], offset)
+        while done < len(buffer) and (count := os.preadv(self.fd, [buffer[done:]], offset + done)):
+            done += count
         return done
 
     def write(self, data: Bytes, offset: int) -> None:
@@ -132,13 +142,6 @@ class DiskFile:
     def _advise(self, offset: int, length: int, advice: int) -> None:
         with contextlib.suppress(OSError):
             os.posix_fadvise(self.fd, offset, length, advice)
-
-
-def _read_fully(fd: int, buffer: memoryview, offset: int) -> int:
-    done = 0
-    while done < len(buffer) and (count := os.preadv(fd, [buffer[done:]], offset + done)):
-        done += count
-    return done
 
 
 def sync_directory(path: Path) -> None:

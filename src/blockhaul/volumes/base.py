@@ -1,7 +1,7 @@
 """The interface of a volume. Every method is safe to call from many threads."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from blockhaul.runtime.buffers import fill_zeros
@@ -18,6 +18,9 @@ class Extent(NamedTuple):
     @property
     def end(self) -> int:
         return self.offset + self.length
+
+
+Read = Callable[[memoryview, int], None]
 
 
 class Volume(ABC):
@@ -40,6 +43,10 @@ class Volume(ABC):
     def data_size(self) -> int:
         """A quick estimate of the bytes that are not holes."""
         return self.size
+
+    def instant_reader(self, offset: int, length: int) -> Read | None:
+        """A `read_into` for a range that is in memory, where reading ahead would only cost CPU."""
+        return None
 
 
 class WritableVolume(Volume):
@@ -74,6 +81,10 @@ class ResizedVolume(Volume):
 
     def data_size(self) -> int:
         return min(self.size, self._inner.data_size())
+
+    def instant_reader(self, offset: int, length: int) -> Read | None:
+        is_real = self._real_length(offset, length) == length
+        return self._inner.instant_reader(offset, length) if is_real else None
 
     def _real_length(self, offset: int, length: int) -> int:
         return max(0, min(length, self._inner.size - offset))

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import stat
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from blockhaul.runtime.buffers import GIB, MIB, allocate
 from blockhaul.runtime.diskio import DiskFile
 from blockhaul.runtime.errors import VolumeError
 from blockhaul.runtime.text import host_name, path_text
-from blockhaul.volumes.base import Extent, WritableVolume
+from blockhaul.volumes.base import Extent, Read, WritableVolume
 from blockhaul.volumes.source import Capture, CapturedVolume, Source
 
 _NEXT_STEPS = {
@@ -51,8 +52,15 @@ class FileVolume(WritableVolume):
         self.size = os.lseek(file.fd, 0, os.SEEK_END)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
+        self._read(self._file.read_into, buffer, offset)
+
+    def instant_reader(self, offset: int, length: int) -> Read | None:
+        is_cached = self._file.is_cached(offset, length)
+        return functools.partial(self._read, self._file.read_cached) if is_cached else None
+
+    def _read(self, how: Callable[[memoryview, int], int], buffer: memoryview, offset: int) -> None:
         try:
-            count = self._file.read_into(buffer, offset)
+            count = how(buffer, offset)
         except OSError as error:
             action = f"read {len(buffer)} bytes at offset {offset} of {self._label}"
             raise volume_error(action, error) from error
