@@ -180,3 +180,17 @@ def test_stats_add_up_the_snapshots_and_the_objects(rig):
     assert (stats.snapshots, stats.names) == (3, 2)
     assert (stats.bytes_protected, stats.bytes_data) == (30 * BLOCK, 3 * BLOCK)
     assert stats.bytes_stored == sum(map(len, rig.memory.objects.values()))
+
+
+def test_a_file_whose_path_is_not_utf8_is_found_by_it(rig, tmp_path):
+    path = tmp_path / "\udc80"
+    path.write_bytes(b"content")
+    rig.repo.backup(path)
+    assert rig.streamed(str(path)) == b"content"
+
+
+@pytest.mark.parametrize("target", ["absent/out", "absent/out/"])
+def test_a_dry_run_refuses_a_target_whose_directory_is_missing(rig, tmp_path, target):
+    rig.backup(SparseVolume.of(b"content"))
+    with pytest.raises(VolumeError, match="No such file or directory; check the path"):
+        rig.repo.restore("disk", f"{tmp_path}/{target}", dry_run=True)

@@ -238,3 +238,13 @@ def test_a_store_that_cannot_be_asked_is_not_taken_for_damage(scene, area):
 def test_the_shares_of_a_verify_together_read_every_pack_once(scene):
     results = [scene.rig.repo.verify(read_data=f"{part}/3") for part in (1, 2, 3)]
     assert sum(result.packs_read for result in results) == results[0].packs == 4
+
+
+def test_a_rescan_stores_again_what_the_parent_lost_though_nobody_verified(rig):
+    volume = SparseVolume.numbered(300)
+    rig.backup(volume)
+    for name in rig.memory.names("data/"):
+        del rig.memory.objects[name]
+    result = rig.backup(volume, rescan=True)
+    assert "is missing, so it is not reused" in result.warnings[0]
+    assert rig.restored(result.snapshot) == volume.content()

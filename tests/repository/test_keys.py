@@ -180,3 +180,14 @@ def test_no_object_shows_data_or_names(rig):
     hidden = [b"PLAIN", b"PLAIN".hex().encode(), *msgspec.structs.astuple(keyring)]
     for name, content in rig.memory.objects.items():
         assert [text for text in hidden if text in name.encode() + content] == []
+
+
+def test_a_change_of_secret_that_cannot_delete_says_that_the_old_one_still_works(rig):
+    def deny(name):
+        raise StoreError("access denied")
+
+    (old,) = rig.repo.keys()
+    rig.store.once("before", "delete", "keys/", deny)
+    with pytest.raises(StoreError, match=f"so does the old one until .* remove {old.id}"):
+        rig.repo.change_secret(new_secret())
+    assert len(rig.repo.keys()) == 2

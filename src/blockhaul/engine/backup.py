@@ -80,7 +80,7 @@ def backup(repo: Repo, sources: Sequence[Source], options: BackupOptions) -> Bac
             raise UsageError("--changed describes one volume; back up one source with it")
         lease = stack.enter_context(take_lease(repo, name, time.time_ns(), chosen))
         _warn_of_surprises(repo, lease, source)
-        with _start_run(repo, lease, options.compression) as run:
+        with _start_run(repo, lease, options) as run:
             done = [_backup_member(run, volume, capture, options) for volume in capture.volumes]
         record = SnapshotRecord(
             name=name,
@@ -153,7 +153,7 @@ def _warn_of_surprises(repo: Repo, lease: Lease, source: str) -> None:
 
 
 @contextlib.contextmanager
-def _start_run(repo: Repo, lease: Lease, compression: Compression) -> Iterator[Run]:
+def _start_run(repo: Repo, lease: Lease, options: BackupOptions) -> Iterator[Run]:
     """If the context ends without an exception, every pack is durable and indexed."""
     job, budget = repo.job, repo.job.budget
     damage = read_damage(repo, lambda error: job.warn(f"{error}; run `blockhaul verify`"))
@@ -162,7 +162,7 @@ def _start_run(repo: Repo, lease: Lease, compression: Compression) -> Iterator[R
         buffers = BufferPool(budget.pack_size, budget.pack_buffers)
         data = PackWriter(repo, DATA, buffers, uploads, dedupe.note_durable)
         meta = PackWriter(repo, META, BufferPool(_META_PACK_SIZE, 2), uploads)
-        yield Run(repo, lease, damage, dedupe, data, meta, compression)
+        yield Run(repo, lease, damage, dedupe, data, meta, options.compression, not options.rescan)
         start = time.perf_counter()
         meta.flush()
         data.finish()

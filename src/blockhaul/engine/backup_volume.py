@@ -43,6 +43,7 @@ class Run:
     data: PackWriter
     meta: PackWriter
     compression: Compression
+    trusts_parent: bool  # or else each of its packs is looked at before it is reused
 
 
 def backup_volume(
@@ -99,6 +100,8 @@ class _Worker:
         news = {leaf.number: leaf.kept() if self._inherit else {} for leaf in unit}
         hashing = finding = compressing = sealing = 0.0
         new_bytes = 0
+        if not run.trusts_parent:
+            run.dedupe.check_packs({ref.pack for old in olds.values() for ref in old.values()})
         with run.data.lane() as lane:
             lane.waited = 0.0
             for number, block in blocks:
@@ -135,7 +138,8 @@ class _Worker:
 
     def _find(self, number: int, block_id: BlobId, old: Ref | None) -> Ref | None:
         run = self._run
-        if old and old.id == block_id and old not in run.damage:
+        is_same = old and old.id == block_id and old not in run.damage
+        if old and is_same and (run.trusts_parent or run.dedupe.is_sound(old)):
             return old
         if ref := run.dedupe.run.get(block_id) or self._others.find(number, block_id):
             return ref

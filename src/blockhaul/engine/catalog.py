@@ -77,7 +77,7 @@ def list_snapshots(
 
 def find_snapshot(repo: Repo, wanted: str) -> StoredSnapshot:
     """`wanted` is an id or its prefix, a name, NAME@TIME, or `latest`."""
-    check_label("a snapshot's id or name", wanted, 2 * MAX_NAME_LENGTH)
+    check_label("a snapshot's id or name", path_text(wanted), 2 * MAX_NAME_LENGTH)
     is_id = _ID_PREFIX.fullmatch(wanted.lower())
     is_whole_id = is_id and len(wanted) == _ID_LENGTH
     found = _by_id(repo, wanted.lower()) if is_whole_id else None  # no name can shadow it

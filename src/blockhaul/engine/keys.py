@@ -66,7 +66,13 @@ def replace_key(repo: Repo, secret: Secret) -> Key:
     """The new key is stored, and read back, before the current one is deleted."""
     _refuse_taken(repo, secret, but=repo.key_id)
     new = _store(repo, repo.keyring, secret, _describe(repo, repo.key_id).label)
-    repo.store.delete(KEYS + repo.key_id)
+    try:
+        repo.store.delete(KEYS + repo.key_id)
+    except StoreError as error:
+        raise StoreError(
+            f"the new secret works, but so does the old one until `blockhaul key remove "
+            f"{repo.key_id}` succeeds: {error}"
+        ) from error
     return replace(new, current=True)
 
 

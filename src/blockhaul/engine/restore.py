@@ -32,6 +32,7 @@ from blockhaul.volumes.target import (
     TargetRules,
     check_directory,
     check_fits,
+    check_parent,
     is_stream,
     open_target,
 )
@@ -79,6 +80,7 @@ def restore(
     elif text.endswith("/") or path.is_dir() or (len(snapshot.record.members) > 1 and not member):
         _to_directory(repo, snapshot, member, path, rules)
     else:
+        check_parent(path)
         with open_target(path, chosen().member.size, rules) as target:
             _to_target(repo, chosen(), target, rules)
     return RestoreResult(

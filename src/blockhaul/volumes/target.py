@@ -50,7 +50,15 @@ def is_stream(path: Path, rules: TargetRules) -> bool:
     return bool(status and stat.S_ISFIFO(status.st_mode))
 
 
+def check_parent(path: Path) -> None:
+    with explained(f"create {path_text(path)}"):
+        if not path.exists():
+            _refuse_mistyped_device(path.resolve(), path_text(path))
+            path.resolve().parent.stat()
+
+
 def check_directory(path: Path, rules: TargetRules) -> None:
+    check_parent(path)
     with explained(f"restore into the directory {path_text(path)}"):
         if path.exists() and not path.is_dir():
             raise VolumeError(

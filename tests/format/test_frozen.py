@@ -1,0 +1,83 @@
+"""A repository of each format version, as that version wrote it. Never write one again."""
+
+import shutil
+from hashlib import shake_128
+from pathlib import Path
+
+import pytest
+
+from blockhaul import KeyFile, Password, Repository, WriteOnlyError
+from tests.support.rig import BLOCK
+from tests.support.volumes import PlainSource, SparseVolume
+
+FROZEN = Path(__file__).parent / "frozen"
+PASSWORD = "frozen pässword"
+
+
+def random_bytes(label, size):
+    return shake_128(label).digest(size)
+
+
+def volumes():
+    """The members of each snapshot, oldest first."""
+    first = SparseVolume(
+        (1 << 40) + 777,
+        {0: random_bytes(b"raw", BLOCK), 5 << 30: b"text " * 7000, 1 << 40: b"\xff" * 777},
+    )
+    second = first.copy()
+    second.write(random_bytes(b"changed", 100), 5 << 30)
+    second.zero(0, BLOCK)
+    machine = {"system": first, "empty": SparseVolume(0), "zeros": SparseVolume(1 << 20)}
+    return [{"disk": first}, {"disk": second}, machine]
+
+
+@pytest.fixture(params=["1"])
+def folder(request, tmp_path):
+    return shutil.copytree(FROZEN / request.param, tmp_path / "copy")
+
+
+@pytest.fixture
+def repository(folder):
+    with Repository.open(folder / "repository", KeyFile(folder / "full.key")) as opened:
+        yield opened
+
+
+def restored(repository, snapshot, member):
+    target = SparseVolume(member.size)
+    repository.restore(snapshot, target, member=member.name, overwrite=True)
+    return target.content()
+
+
+def test_every_snapshot_restores_and_verifies(repository):
+    snapshots = repository.snapshots()
+    assert [(s.name, s.tags, s.attachments) for s in snapshots] == [
+        ("disk", ("first",), ()),
+        ("disk", (), ()),
+        ("machine", (), ("domain.xml",)),
+    ]
+    assert snapshots[1].parent == snapshots[0].id
+    for snapshot, members in zip(snapshots, volumes(), strict=True):
+        found = {m.name: restored(repository, snapshot, m) for m in snapshot.members}
+        assert found == {name: volume.content() for name, volume in members.items()}
+    assert repository.verify(read_data=True).ok
+
+
+def test_attachments_restore(repository, tmp_path):
+    repository.restore("machine", tmp_path / "out")
+    assert (tmp_path / "out" / "domain.xml").read_bytes() == b"<domain/>"
+
+
+def test_the_password_opens_it_and_the_write_only_key_cannot_read(folder, repository):
+    with Repository.open(folder / "repository", Password(PASSWORD)) as opened:
+        assert opened.id == repository.id
+    with Repository.open(folder / "repository", KeyFile(folder / "write-only.key")) as opened:
+        assert len(opened.snapshots()) == 3
+        with pytest.raises(WriteOnlyError):
+            opened.volume("disk")
+
+
+def test_a_new_backup_builds_on_it(repository):
+    old = repository.find("disk")
+    result = repository.backup(PlainSource(volumes()[1]["disk"]), name="disk")
+    assert (result.snapshot.parent, result.bytes_new) == (old.id, 0)
+    assert result.snapshot.members[0].root == old.members[0].root
