@@ -73,20 +73,23 @@ def sparse_20(bench: Bench) -> Samples:
 
 
 def zeros(bench: Bench) -> Samples:
-    """A loop device of 256 GiB over an empty file, beside bare direct reads of it. The cache is
-    always cold. The CPU times leave out the kernel's loop threads."""
-    size = bench.workloads.scaled(256 * GIB)
-    backing = workloads.create(bench.scratch / "empty.img", size, [], 0, "")
-    with workloads.loop_device(backing) as device, replace(bench, warm=False).trial(US) as trial:
-        for threads in ("1", "2", "4"):
-            command = Command([sys.executable, "-m", "benchmarks.bare_read", device, threads])
-            sample, _ = trial.time(command, device, "none")
-            yield Key("zeros", "read", f"bare read x{threads}"), sample
-        yield Key("zeros", "backup", US.label), trial.backup(device)
-        assert trial.last
-        if (read := json.loads(trial.last.output)["bytes_read"]) < size:
-            raise BenchmarkError(f"the backup read only {read} of the device's {size} bytes")
-        trial.restore(fingerprint(backing))
+    """Loop devices, beside bare direct reads of them. One lies over 8 GiB of zeros on the disk.
+    The other lies over 64 GiB of holes, so that a read only clears memory. The cache is always
+    cold. The CPU times leave out the kernel's loop threads."""
+    for case, gib, make in (("disk", 8, workloads.written_zeros), ("memory", 64, workloads.holes)):
+        size = bench.workloads.scaled(gib * GIB)
+        backing = make(bench.scratch / "zeros.img", size)
+        cold = replace(bench, warm=False)
+        with workloads.loop_device(backing) as device, cold.trial(US) as trial:
+            for threads in ("1", "2", "4"):
+                command = Command([sys.executable, "-m", "benchmarks.bare_read", device, threads])
+                sample, _ = trial.time(command, device, "none")
+                yield Key(case, "read", f"bare read x{threads}"), sample
+            yield Key(case, "backup", US.label), trial.backup(device)
+            assert trial.last
+            if (read := json.loads(trial.last.output)["bytes_read"]) < size:
+                raise BenchmarkError(f"the backup read only {read} of the device's {size} bytes")
+            trial.restore(fingerprint(backing))
 
 
 def changed(bench: Bench) -> Samples:

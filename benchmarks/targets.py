@@ -91,9 +91,10 @@ def sparse(m: Medians) -> Targets:
 
 
 def zeros(m: Medians) -> Targets:
-    best = m.fastest("zeros", "read", ("bare read",))
-    share = _ratio(m.value("zeros", "read", best), m.value("zeros", "backup"), 100)
-    yield Target(f"backup speed against the best bare read ({best})", share, 80, True, "%")
+    for case in ("disk", "memory"):
+        best = m.fastest(case, "read", ("bare read",))
+        share = _ratio(m.value(case, "read", best), m.value(case, "backup"), 100)
+        yield Target(f"{case}: backup speed against the best ({best})", share, 80, True, "%")
 
 
 def changed(m: Medians) -> Targets:

@@ -44,6 +44,16 @@ def pick(size: int, unit: int, count: int, seed: str) -> list[int]:
     return sorted(random.Random(seed).sample(range(0, size, unit), count))
 
 
+def holes(path: Path, size: int) -> Path:
+    return create(path, size, [], 0, "")
+
+
+def written_zeros(path: Path, size: int) -> Path:
+    with path.open("wb") as file:
+        file.writelines(bytes(RUN) for _ in range(size // RUN))
+    return path
+
+
 def dense(path: Path, size: int) -> Path:
     return create(path, size, range(0, size, RUN), RUN, "data")
 
