@@ -122,7 +122,7 @@ class PlainSource(Source):
         self.commits = 0
 
     @contextlib.contextmanager
-    def capture(self, warn):
+    def capture(self, request):
         yield Capture([self.captured(*item) for item in self.volumes.items()], self.attachments)
         self.commits += 1
 

@@ -11,10 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from blockhaul import KeyFile, Repository, open_source
+from blockhaul import KeyFile, Repository, Request, open_source
 from blockhaul.runtime.buffers import KIB, MIB, allocate
+from blockhaul.volumes.backend import TargetRules
 from blockhaul.volumes.base import ResizedVolume
-from blockhaul.volumes.target import TargetRules, open_target
+from blockhaul.volumes.target import open_target
 from tests.support.devices import loop_device
 
 READABLE = ["file", "device", "device_4k", "grown", "cut", "snapshot"]
@@ -51,7 +52,11 @@ def sparse(tmp_path):
 
 
 def captured(stack, locator):
-    return stack.enter_context(open_source(locator).capture(pytest.fail)).volumes[0].volume
+    return (
+        stack.enter_context(open_source(locator).capture(Request(None, pytest.fail)))
+        .volumes[0]
+        .volume
+    )
 
 
 @pytest.fixture

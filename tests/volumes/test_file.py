@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from blockhaul import KeyFile, Repository, UsageError, VolumeError, open_source
+from blockhaul import KeyFile, Repository, Request, UsageError, VolumeError, open_source
 from blockhaul.runtime.buffers import MIB, allocate
 from tests.support.devices import cache_only, cached_pages, loop_device, tmpfs
 
@@ -29,7 +29,7 @@ def test_the_data_of_a_64_tib_file_is_found_without_its_holes(tmp_path):
         with open(directory / "disk", "wb") as file:
             file.truncate(64 << 40)
             os.pwrite(file.fileno(), b"x" * 2 * MIB, 33 << 40)
-        with open_source(directory / "disk").capture(pytest.fail) as capture:
+        with open_source(directory / "disk").capture(Request(None, pytest.fail)) as capture:
             volume = capture.volumes[0].volume
             assert list(volume.extents(0, 64 << 40)) == [(33 << 40, 2 * MIB)]
             assert (volume.size, volume.data_size()) == (64 << 40, 2 * MIB)
@@ -37,14 +37,17 @@ def test_the_data_of_a_64_tib_file_is_found_without_its_holes(tmp_path):
 
 def test_without_a_hole_map_everything_counts_as_data(disk, monkeypatch):
     os.truncate(disk, 8 * MIB)
-    with open_source(disk).capture(pytest.fail) as capture, monkeypatch.context() as patch:
+    with (
+        open_source(disk).capture(Request(None, pytest.fail)) as capture,
+        monkeypatch.context() as patch,
+    ):
         patch.setattr(os, "lseek", failing(errno.EINVAL))
         assert list(capture.volumes[0].volume.extents(5, 7 * MIB)) == [(5, 7 * MIB)]
 
 
 def test_a_file_that_is_cut_while_open_fails_and_is_not_taken_for_zeros(disk):
     warnings = []
-    with open_source(disk).capture(warnings.append) as capture:
+    with open_source(disk).capture(Request(None, warnings.append)) as capture:
         volume = capture.volumes[0].volume
         os.truncate(disk, MIB)
         with pytest.raises(VolumeError, match="ended before"):
@@ -57,7 +60,7 @@ def test_a_file_that_is_cut_while_open_fails_and_is_not_taken_for_zeros(disk):
 def test_a_read_error_names_the_file_and_the_offset(disk, monkeypatch):
     monkeypatch.setattr(os, "preadv", failing(errno.EIO))
     with (
-        open_source(disk).capture(pytest.fail) as capture,
+        open_source(disk).capture(Request(None, pytest.fail)) as capture,
         pytest.raises(VolumeError, match=r"offset 8192 of .*disk: Input/output.*kernel log"),
     ):
         capture.volumes[0].volume.read_into(allocate(4096), 8192)
@@ -71,7 +74,10 @@ def test_what_is_no_volume_is_refused_at_once(tmp_path, make, message):
 
 
 def test_a_file_with_content_and_no_size_is_not_saved_as_empty():
-    with pytest.raises(VolumeError, match="size"), open_source("/proc/version").capture(print):
+    with (
+        pytest.raises(VolumeError, match="size"),
+        open_source("/proc/version").capture(Request(None, print)),
+    ):
         pass
 
 

@@ -9,7 +9,8 @@ import pytest
 
 from blockhaul import KeyFile, Repository, VolumeError
 from blockhaul.runtime.buffers import MIB
-from blockhaul.volumes.target import TargetRules, open_target
+from blockhaul.volumes.backend import TargetRules
+from blockhaul.volumes.target import open_target
 from tests.support.devices import loop_device, make_ext4, mounted, tmpfs
 
 CONTENT = random.Random(0).randbytes(MIB) + bytes(6 * MIB) + random.Random(1).randbytes(MIB)

@@ -4,6 +4,7 @@ from blockhaul.api.repository import Repository
 from blockhaul.engine.backup import BackupResult
 from blockhaul.engine.catalog import Member, Snapshot
 from blockhaul.engine.diff import Diff, MemberDiff
+from blockhaul.engine.each import Outcome
 from blockhaul.engine.keys import Key
 from blockhaul.engine.restore import RestoreResult
 from blockhaul.engine.stats import Stats
@@ -12,6 +13,7 @@ from blockhaul.repository.secrets import KeyFile, Password, Secret
 from blockhaul.runtime.budget import Budget
 from blockhaul.runtime.errors import (
     BlockhaulError,
+    BusyError,
     CancelledError,
     DamageError,
     NewerFormatError,
@@ -27,14 +29,15 @@ from blockhaul.runtime.errors import (
 from blockhaul.runtime.job import Observer, Progress, Requests
 from blockhaul.stores.retrying import RetryPolicy
 from blockhaul.volumes.base import Extent, Volume, WritableVolume
-from blockhaul.volumes.locator import open_source
-from blockhaul.volumes.source import Capture, CapturedVolume, Source, UntrackedError
+from blockhaul.volumes.locator import find_sources, open_source
+from blockhaul.volumes.source import Capture, CapturedVolume, Request, Source, UntrackedError
 
 __all__ = [
     "Affected",
     "BackupResult",
     "BlockhaulError",
     "Budget",
+    "BusyError",
     "CancelledError",
     "Capture",
     "CapturedVolume",
@@ -49,10 +52,12 @@ __all__ = [
     "NoRepositoryError",
     "NoSnapshotError",
     "Observer",
+    "Outcome",
     "Password",
     "Progress",
     "Repository",
     "RepositoryExistsError",
+    "Request",
     "Requests",
     "RestoreResult",
     "RetryPolicy",
@@ -69,5 +74,6 @@ __all__ = [
     "WritableVolume",
     "WriteOnlyError",
     "WrongSecretError",
+    "find_sources",
     "open_source",
 ]

@@ -15,18 +15,27 @@ if TYPE_CHECKING:
 # For each command: what it does, and an example.
 _COMMANDS = {
     "init": ("create a repository", "-r s3://backups/site-a"),
-    "backup": ("make a snapshot of files or block devices", "/dev/vg0/db --name db -r /mnt/repo"),
-    "restore": ("write a snapshot to a file, a device or stdout", "db@2026-03-01 db.img"),
+    "backup": ("make a snapshot of volumes", "rbd:vms/db -r s3://backups/site-a"),
+    "restore": ("write a snapshot to a volume or stdout", "db@2026-03-01 db.img"),
     "snapshots": ("list snapshots", "--stale 26h"),
     "diff": ("show where two snapshots differ", "db@2026-03-01 db"),
     "stats": ("show what the repository holds", "--json"),
     "verify": ("check that snapshots can be restored", "--read-data=10%"),
+    "untrack": ("remove blockhaul's snapshots and bitmaps from a source", "libvirt:db --all"),
     "key add": ("add a password or key file", "--write-only --new-key-file agent.key"),
     "key list": ("list the keys", "--json"),
     "key passwd": ("replace the secret in use", "--new-password-file new.txt"),
     "key remove": ("remove a key", "3fa4c2d1"),
 }
 _SNAPSHOT_HELP = "an id or its prefix, a name (its newest snapshot), NAME@TIME, or latest"
+_SOURCE_HELP = (
+    "a file or device, qcow2:PATH (or vmdk:, vhdx:), an NBD URI, rbd:POOL/IMAGE[@SNAP], "
+    "qmp:SOCKET#NODE, libvirt:DOMAIN, lvm:VG/LV or ebs:SNAPSHOT-ID"
+)
+_TARGET_HELP = (
+    "a file, device or directory, - for stdout, qcow2:PATH, an NBD URI, rbd:POOL/IMAGE, "
+    "lvm:VG/LV or ebs:new"
+)
 # Marks the words after `--`, which intermixed parsing would lose. No argument can contain it.
 _LITERAL = "\0"
 
@@ -63,8 +72,19 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     arguments = parsers[command].parse_intermixed_args(words)
     if command == "verify" and arguments.member and not arguments.against:
         parsers[command].error("--member says what --against is compared with, so give both")
+    if command == "backup":
+        _check_backup(parsers[command], arguments)
     arguments.command = command
     return arguments
+
+
+def _check_backup(parser: _Parser, arguments: argparse.Namespace) -> None:
+    if not (arguments.sources or arguments.each):
+        parser.error("give a SOURCE, or --each PATTERN")
+    if arguments.each and (arguments.name or arguments.parent or arguments.changed):
+        parser.error("--name, --parent and --changed are for one snapshot, and --each makes many")
+    if arguments.jobs is not None and not arguments.each:
+        parser.error("--jobs says how many of --each run at a time, so give both")
 
 
 def _spell_out(argv: Sequence[str]) -> list[str]:
@@ -125,7 +145,7 @@ def _command_parser(command: str) -> _Parser:
             _add_backup(parser)
         case "restore":
             add("snapshot", metavar="SNAPSHOT", help=_SNAPSHOT_HELP)
-            add("target", metavar="TARGET", help="a file, device or directory, or - for stdout")
+            add("target", metavar="TARGET", help=_TARGET_HELP)
             add("--overwrite", action="store_true", help="change an existing target in place")
             add("--force-in-use", action="store_true", help="even if it is mounted or locked")
         case "snapshots":
@@ -139,7 +159,11 @@ def _command_parser(command: str) -> _Parser:
             add("snapshot", metavar="SNAPSHOT", nargs="?", help=f"{_SNAPSHOT_HELP} (default: all)")
             share = "read the packs back: all with no value, or a share such as 10%% or 2/7"
             add("--read-data", metavar="SHARE", default=False, help=share)
-            add("--against", metavar="SOURCE", help="compare with this file or device")
+            add("--against", metavar="SOURCE", help="compare with this source")
+        case "untrack":
+            add("source", metavar="SOURCE", help=_SOURCE_HELP)
+            everyone = "those of every repository; the default if no repository is given"
+            add("--all", action="store_true", help=everyone)
         case "key add":
             add("--write-only", action="store_true", help="it can back up, and cannot read data")
             add("--label", type=str, default="", help="shown by `key list`")
@@ -149,7 +173,7 @@ def _command_parser(command: str) -> _Parser:
         _add_secret(parser, "new-", "new secret (or BLOCKHAUL_NEW_PASSWORD, or a prompt)")
     if command in ("restore", "diff", "verify"):
         add("--member", metavar="NAME", help="one of the snapshot's members")
-    if command in ("restore", "key remove"):
+    if command in ("restore", "untrack", "key remove"):
         add("--dry-run", action="store_true", help="say what would be done, and change nothing")
     if command in ("backup", "restore", "verify"):
         add("--cpus", type=int, metavar="N", help="cores to use (default: all)")
@@ -164,7 +188,12 @@ def _command_parser(command: str) -> _Parser:
 
 def _add_backup(parser: _Parser) -> None:
     add = parser.add_argument
-    add("sources", metavar="SOURCE", nargs="+", help="each becomes a member of the snapshot")
+    add("sources", metavar="SOURCE", nargs="*", help=f"{_SOURCE_HELP}. Several make one snapshot")
+    each = "make a snapshot of each match, as of 'rbd:POOL/*', 'libvirt:*' or '*.img'"
+    add("--each", action="append", default=[], metavar="PATTERN", help=each)
+    add("--jobs", type=int, metavar="N", help="with --each, how many at a time (default 1)")
+    add("--pre-command", metavar="COMMAND", help="run before the snapshot's instant; may abort it")
+    add("--post-command", metavar="COMMAND", help="run after it, whatever happens")
     add("--name", help="what the snapshot is a backup of (default: HOST:ABSOLUTE-PATH)")
     add("--tag", action="append", default=[], help="may be given more than once")
     add("--parent", metavar="SNAPSHOT", help="build on this one (default: the name's newest)")

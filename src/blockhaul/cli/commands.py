@@ -1,15 +1,26 @@
 """One function for each command. It returns the exit status."""
 
+import contextlib
 import sys
 import time
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import asdict
+from typing import Any
 
-from blockhaul.api import Budget, DamageError, Key, UsageError, open_source
+from blockhaul.api import (
+    BlockhaulError,
+    Budget,
+    DamageError,
+    Key,
+    Outcome,
+    UsageError,
+    find_sources,
+    open_source,
+)
 from blockhaul.cli import documents, reports
 from blockhaul.cli.changed import read_changed
-from blockhaul.cli.connect import connect
+from blockhaul.cli.connect import connect, named_repository
 from blockhaul.cli.output import print_json, print_lines, say
 from blockhaul.cli.secrets import get_secret
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE, FAILED
@@ -29,25 +40,64 @@ def init(arguments: Namespace) -> int:
 
 
 def backup(arguments: Namespace) -> int:
-    budget = _budget(arguments)
+    options = {
+        "tags": arguments.tag,
+        "budget": _budget(arguments),
+        **{
+            name: getattr(arguments, name)
+            for name in ("rescan", "compression", "block_size", "pre_command", "post_command")
+        },
+    }
+    if arguments.each:
+        return _backup_each(arguments, options)
     changed = None if arguments.changed is None else read_changed(arguments.changed)
     sources = [open_source(source) for source in arguments.sources]
-    with connect(arguments, sources=arguments.sources) as repository:
+    with connect(arguments, sources=sources) as repository:
         result = repository.backup(
-            sources,
-            name=arguments.name,
-            tags=arguments.tag,
-            parent=arguments.parent,
-            changed=changed,
-            rescan=arguments.rescan,
-            compression=arguments.compression,
-            block_size=arguments.block_size,
-            budget=budget,
+            sources, name=arguments.name, parent=arguments.parent, changed=changed, **options
         )
     if arguments.json:
         print_json(documents.backup_document(result))
     else:
         reports.print_backup(result)
+    return DONE
+
+
+def _backup_each(arguments: Namespace, options: dict[str, Any]) -> int:
+    def report(outcome: Outcome) -> None:
+        if outcome.result is None:
+            say(f"error: {outcome.source}: {outcome.error}")
+        elif not arguments.json:
+            reports.print_backup(outcome.result)
+
+    patterns = [*arguments.each, *arguments.sources]  # a shell may have expanded the first
+    sources = []
+    if named_repository(arguments) is None:
+        for locator in (found for pattern in patterns for found in find_sources(pattern)):
+            with contextlib.suppress(BlockhaulError):  # it is reported in its turn
+                sources.append(open_source(locator))
+    jobs = 1 if arguments.jobs is None else arguments.jobs
+    with connect(arguments, sources=sources) as repository:
+        outcomes = repository.backup_each(patterns, jobs=jobs, on_outcome=report, **options)
+    if arguments.json:
+        print_json(documents.each_document(outcomes))
+    else:
+        reports.print_each(outcomes)
+    return FAILED if any(outcome.error for outcome in outcomes) else DONE
+
+
+def untrack(arguments: Namespace) -> int:
+    source, dry_run = open_source(arguments.source), arguments.dry_run
+    if arguments.all or named_repository(arguments) is None:
+        removed = list(source.untrack(None, dry_run=dry_run))
+    else:
+        with connect(arguments) as repository:
+            removed = repository.untrack(source, dry_run=dry_run)
+    if arguments.json:
+        print_json({"removed": removed, "dry_run": dry_run})
+    else:
+        lines = [f"{'would remove' if dry_run else 'removed'} {name}" for name in removed]
+        print_lines(*lines or ["there is nothing to remove"])
     return DONE
 
 
@@ -73,7 +123,7 @@ def restore(arguments: Namespace) -> int:
     if arguments.json:
         print_json(documents.restore_document(result, dry_run=dry_run))
     else:
-        target = "stdout" if to_stdout else arguments.target
+        target = "stdout" if to_stdout else result.created or arguments.target
         for line in reports.restore_lines(result, target, dry_run=dry_run):
             (say if to_stdout else print_lines)(line)
     return DONE
@@ -187,7 +237,7 @@ def _budget(arguments: Namespace) -> Budget:
 COMMANDS: dict[str, Callable[[Namespace], int]] = {
     command.__name__.replace("_", " "): command
     for command in (
-        *(init, backup, restore, snapshots, diff, stats, verify),
+        *(init, backup, restore, snapshots, diff, stats, verify, untrack),
         *(key_add, key_list, key_passwd, key_remove),
     )
 }

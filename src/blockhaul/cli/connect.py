@@ -4,7 +4,6 @@ import contextlib
 import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from blockhaul.api import (
@@ -14,6 +13,7 @@ from blockhaul.api import (
     RepositoryExistsError,
     RetryPolicy,
     Secret,
+    Source,
     UsageError,
 )
 from blockhaul.cli.output import say
@@ -24,16 +24,14 @@ _LONGEST_TIMEOUT = 86400
 
 
 @contextlib.contextmanager
-def connect(arguments: Namespace, *, sources: Sequence[str] = ()) -> Iterator[Repository]:
+def connect(arguments: Namespace, *, sources: Sequence[Source] = ()) -> Iterator[Repository]:
     """A backup gives its `sources`: if they are files, it may make the default repository."""
     with Reporter(quiet=arguments.quiet) as reporter:
         settings = {"observer": reporter, **_store_settings(arguments)}
         creating = arguments.command == "init"
         if creating and arguments.block_size is not None:
             settings["block_size"] = arguments.block_size
-        location = arguments.repository
-        location = os.environ.get("BLOCKHAUL_REPOSITORY") if location is None else location
-        if location is None:
+        if (location := named_repository(arguments)) is None:
             repository = _default_repository(arguments, sources, settings)
         else:
             start = Repository.create if creating else Repository.open
@@ -42,6 +40,11 @@ def connect(arguments: Namespace, *, sources: Sequence[str] = ()) -> Iterator[Re
             )
         with repository:
             yield repository
+
+
+def named_repository(arguments: Namespace) -> str | None:
+    location: str | None = arguments.repository
+    return os.environ.get("BLOCKHAUL_REPOSITORY") if location is None else location
 
 
 def _store_settings(arguments: Namespace) -> dict[str, Any]:
@@ -56,16 +59,16 @@ def _store_settings(arguments: Namespace) -> dict[str, Any]:
 
 
 def _default_repository(
-    arguments: Namespace, sources: Sequence[str], settings: dict[str, Any]
+    arguments: Namespace, sources: Sequence[Source], settings: dict[str, Any]
 ) -> Repository:
     import platformdirs  # slow to import
 
     location = platformdirs.user_data_path("blockhaul") / "repository"
     key_file = platformdirs.user_config_path("blockhaul") / "default.key"
-    if any(Path(source).is_block_device() for source in sources):
+    if not all(source.is_file for source in sources):
         raise UsageError(
-            "a device is not backed up to the default repository, which may lie on that very "
-            "device; give -r REPO or set BLOCKHAUL_REPOSITORY"
+            "only files are backed up to the default repository, which may be small or lie on the "
+            "source's own device; give -r REPO or set BLOCKHAUL_REPOSITORY"
         )
 
     def secret(*, creating: bool = False) -> Secret:

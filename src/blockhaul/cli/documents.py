@@ -1,6 +1,6 @@
 """Results as JSON. Scripts rely on these fields, so they may only be added to."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from datetime import datetime
 from typing import Any
@@ -11,10 +11,12 @@ from blockhaul.api import (
     Diff,
     Extent,
     Key,
+    Outcome,
     RestoreResult,
     Snapshot,
     VerifyResult,
 )
+from blockhaul.cli.statuses import status_of
 
 Document = dict[str, Any]
 
@@ -23,7 +25,7 @@ def snapshot_document(snapshot: Snapshot) -> Document:
     return {
         "snapshot": snapshot.id,
         "time": _time(snapshot.time),
-        **_fields(snapshot, "name host source size tags parent attachments"),
+        **_fields(snapshot, "name host source size tags parent attachments consistency"),
         "members": [asdict(member) for member in snapshot.members],
     }
 
@@ -36,9 +38,21 @@ def backup_document(result: BackupResult) -> Document:
     return document | _fields(result, f"{sizes} stages bottleneck") | _costs(result)
 
 
+def each_document(outcomes: Sequence[Outcome]) -> Document:
+    return {
+        "backups": [backup_document(each.result) for each in outcomes if each.result],
+        "failed": [
+            {"source": each.source, "error": str(each.error), "status": status_of(each.error)}
+            for each in outcomes
+            if each.error
+        ],
+    }
+
+
 def restore_document(result: RestoreResult, *, dry_run: bool) -> Document:
-    sizes = _fields(result, "bytes_written bytes_zeroed bytes_downloaded tail_kept")
-    return {"snapshot": result.snapshot.id, "dry_run": dry_run} | sizes | _costs(result)
+    sizes = "bytes_written bytes_zeroed bytes_read bytes_downloaded tail_kept"
+    fields = _fields(result, f"{sizes} tracking created")
+    return {"snapshot": result.snapshot.id, "dry_run": dry_run} | fields | _costs(result)
 
 
 def diff_document(diff: Diff) -> Document:

@@ -1,6 +1,6 @@
 """Results as text for people."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from blockhaul.api import (
@@ -9,6 +9,7 @@ from blockhaul.api import (
     Diff,
     Extent,
     Key,
+    Outcome,
     RestoreResult,
     Snapshot,
     Stats,
@@ -38,6 +39,7 @@ def print_backup(result: BackupResult) -> None:
     print_table(
         [
             ["  size", size_text(snapshot.size), ""],
+            *_how_taken(result),
             ["  skipped", size_text(result.bytes_skipped), "holes, or known to be unchanged"],
             ["  read", size_text(result.bytes_read), zeros],
             ["  new", size_text(result.bytes_new), ""],
@@ -55,6 +57,21 @@ def print_backup(result: BackupResult) -> None:
     )
 
 
+def _how_taken(result: BackupResult) -> Iterator[list[str]]:
+    if result.snapshot.consistency != "crash":
+        yield ["  taken", result.snapshot.consistency, ""]
+    for member, tracking in result.tracking.items() if result.snapshot.parent else ():
+        whose = f"{member}: " * (len(result.tracking) > 1)
+        state, reason = ("used", "") if tracking == "used" else ("not used", tracking)
+        yield ["  tracking", state, (whose + reason).rstrip(": ")]
+
+
+def print_each(outcomes: Sequence[Outcome]) -> None:
+    failed = [each for each in outcomes if each.error]
+    print_lines(f"backed up {len(outcomes) - len(failed):,} of {counted(len(outcomes), 'source')}")
+    print_lines(*(f"failed: {each.source}" for each in failed))
+
+
 def restore_lines(result: RestoreResult, target: str, *, dry_run: bool) -> list[str]:
     snapshot = result.snapshot
     what = f"snapshot {snapshot.id[:_SHORT_ID]} of {snapshot.name} to {target}"
@@ -65,6 +82,8 @@ def restore_lines(result: RestoreResult, target: str, *, dry_run: bool) -> list[
     lines = [
         f"would restore {what}: {changes}" if dry_run else f"restored {what}: {changes}, {cost}"
     ]
+    if "used" in result.tracking.values():
+        lines.append(f"change tracking left only {size_text(result.bytes_read)} to compare")
     if result.tail_kept:
         lines.append(f"the target is larger: its tail of {size_text(result.tail_kept)} is kept")
     return lines

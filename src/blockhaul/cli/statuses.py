@@ -11,6 +11,7 @@ _BY_ERROR = {
     errors.UsageError: 2,
     errors.DamageError: DAMAGE_FOUND,
     errors.NoRepositoryError: 10,
+    errors.BusyError: 11,
     errors.WrongSecretError: 12,
 }
 

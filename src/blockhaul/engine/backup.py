@@ -1,34 +1,35 @@
 """Making a snapshot. It is committed last, when all that it refers to is durable."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from blockhaul.engine.backup_volume import Run, backup_volume
 from blockhaul.engine.catalog import Snapshot, describe, find_snapshot
 from blockhaul.engine.damage import DamageTracer
 from blockhaul.engine.dedupe import Dedupe
-from blockhaul.engine.names import check_members, check_name, check_tags, check_utf8
-from blockhaul.engine.tracking import dirty_runs
+from blockhaul.engine.instant import Hooks, capture_all
+from blockhaul.engine.names import check_name, check_tags, check_utf8
+from blockhaul.engine.tracking import TRACKING_USED, dirty_runs
 from blockhaul.repository.checks import read_damage
 from blockhaul.repository.compression import Compression, check_compression
 from blockhaul.repository.config import check_block_size
 from blockhaul.repository.keyring import DATA, META
-from blockhaul.repository.leases import Lease, take_lease
+from blockhaul.repository.leases import Lease, newest_parent, take_lease
 from blockhaul.repository.map_reader import MapReader, NodeReader
 from blockhaul.repository.pack_writer import PackWriter
+from blockhaul.repository.prunes import look
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import VOLUME, Member, SnapshotRecord, StoredSnapshot
 from blockhaul.runtime.buffers import MIB, BufferPool
-from blockhaul.runtime.errors import DamageError, UsageError
+from blockhaul.runtime.errors import BlockhaulError, DamageError, UsageError
 from blockhaul.runtime.job import Requests
 from blockhaul.runtime.pool import Pool
 from blockhaul.runtime.text import host_name
 from blockhaul.volumes.base import Extent
-from blockhaul.volumes.source import Capture, CapturedVolume, Source, UntrackedError
-
-TRACKING_USED = "used"
+from blockhaul.volumes.source import Capture, CapturedVolume, Request, Source, UntrackedError
 
 _META_PACK_SIZE = 2 * MIB
 _WAITS = ("read", "upload")
@@ -38,13 +39,30 @@ _CLOCK_SLACK = 60 * 10**9
 
 @dataclass(frozen=True)
 class BackupOptions:
-    name: str | None
-    tags: Sequence[str]
-    parent: str | None
-    changed: Sequence[Extent] | None
-    rescan: bool
-    compression: Compression
-    block_size: int | None
+    """They are checked here, before any source is touched."""
+
+    name: str | None = None
+    tags: Sequence[str] = ()
+    parent: str | None = None
+    changed: Sequence[Extent] | None = None
+    rescan: bool = False
+    compression: Compression = "auto"
+    block_size: int | None = None
+    pre_command: str | None = None
+    post_command: str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.tags, str):
+            object.__setattr__(self, "tags", [self.tags])
+        check_tags(self.tags)
+        check_compression(self.compression)
+        if self.block_size is not None:
+            check_block_size(self.block_size)
+        if self.changed is not None and self.parent is None:
+            raise UsageError("--changed needs --parent, the snapshot that the changes count from")
+        for command in (self.pre_command, self.post_command):
+            if command is not None and (not command.strip() or "\0" in command):
+                raise UsageError("a pre-command or post-command is empty; give a shell command")
 
 
 @dataclass(frozen=True)
@@ -72,16 +90,20 @@ def backup(repo: Repo, sources: Sequence[Source], options: BackupOptions) -> Bac
     job = repo.job
     source = ",".join(source.identity for source in sources)
     name = source if options.name is None else options.name
-    _check(sources, name, options)
+    _check(sources, name)
     chosen = None if options.parent is None else find_snapshot(repo, options.parent)
+    tokens = functools.cache(lambda: _parent_tokens(repo, name, chosen))
+    request = Request(repo.owner, job.warn, name, tokens, job.sleep)
+    hooks = Hooks(options.pre_command, options.post_command, request, source)
     with contextlib.ExitStack() as stack:
-        capture = _join([stack.enter_context(source.capture(job.warn)) for source in sources])
+        capture = stack.enter_context(capture_all(sources, request, hooks))
         if options.changed is not None and len(capture.volumes) != 1:
             raise UsageError("--changed describes one volume; back up one source with it")
         lease = stack.enter_context(take_lease(repo, name, time.time_ns(), chosen))
         _warn_of_surprises(repo, lease, source)
         with _start_run(repo, lease, options) as run:
             done = [_backup_member(run, volume, capture, options) for volume in capture.volumes]
+            hooks.release()
         record = SnapshotRecord(
             name=name,
             host=host_name(),
@@ -91,8 +113,14 @@ def backup(repo: Repo, sources: Sequence[Source], options: BackupOptions) -> Bac
             members=[member for member, _ in done],
             attachments=dict(capture.attachments),
             avoided=run.damage.digest,
+            frozen=capture.frozen,
+            hooked=options.pre_command is not None,
         )
         snapshot = describe(lease.commit(record))
+    if hooks.post_failure:
+        raise BlockhaulError(
+            f"snapshot {snapshot.id} is saved, but {hooks.post_failure}; see its messages"
+        )
     stages = {stage: job.stages[stage] for stage in _STAGES}
     return BackupResult(
         snapshot=snapshot,
@@ -110,7 +138,7 @@ def backup(repo: Repo, sources: Sequence[Source], options: BackupOptions) -> Bac
     )
 
 
-def _check(sources: Sequence[Source], name: str, options: BackupOptions) -> None:
+def _check(sources: Sequence[Source], name: str) -> None:
     if not sources:
         raise UsageError("there is nothing to back up; give a source")
     if len({source.identity for source in sources}) < len(sources):
@@ -118,25 +146,11 @@ def _check(sources: Sequence[Source], name: str, options: BackupOptions) -> None
     check_name(name)
     for source in sources:
         check_utf8("a source's identity", source.identity)
-    check_tags(options.tags)
-    check_compression(options.compression)
-    if options.block_size is not None:
-        check_block_size(options.block_size)
-    if options.changed is not None and options.parent is None:
-        raise UsageError("--changed needs --parent, the snapshot that the changes count from")
 
 
-def _join(captures: Sequence[Capture]) -> Capture:
-    volumes: dict[str, CapturedVolume] = {}
-    for volume in (volume for capture in captures for volume in capture.volumes):
-        name, copy = volume.name, 1
-        while name in volumes:
-            copy += 1
-            name = f"{volume.name}.{copy}"
-        volumes[name] = replace(volume, name=name)
-    attachments = [item for capture in captures for item in capture.attachments.items()]
-    check_members(list(volumes.values()), attachments)
-    return Capture(list(volumes.values()), dict(attachments))
+def _parent_tokens(repo: Repo, name: str, chosen: StoredSnapshot | None) -> list[str]:
+    parent = chosen or newest_parent(repo, repo.name_tag(name), look(repo))
+    return [member.token for member in parent.record.members if member.token] if parent else []
 
 
 def _warn_of_surprises(repo: Repo, lease: Lease, source: str) -> None:

@@ -16,7 +16,7 @@ from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import SnapshotKey, StoredSnapshot, read_counting, snapshot_keys
 from blockhaul.runtime.errors import DamageError, NoSnapshotError, UsageError
 from blockhaul.runtime.text import path_text
-from blockhaul.volumes.file import file_identity
+from blockhaul.volumes.locator import names_for
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -45,6 +45,8 @@ class Snapshot:
     parent: str | None
     members: tuple[Member, ...]
     attachments: tuple[str, ...]
+    consistency: str
+    """`frozen` filesystems, `hooked` by a pre-command, `frozen+hooked`, or else `crash`."""
 
     @property
     def size(self) -> int:
@@ -53,6 +55,7 @@ class Snapshot:
 
 def describe(snapshot: StoredSnapshot) -> Snapshot:
     record = snapshot.record
+    measures = ["frozen"] * record.frozen + ["hooked"] * record.hooked
     return Snapshot(
         id=snapshot.key.id,
         name=record.name,
@@ -65,6 +68,7 @@ def describe(snapshot: StoredSnapshot) -> Snapshot:
             Member(m.name, m.kind, m.size, m.block_size, m.root.hex()) for m in record.members
         ),
         attachments=tuple(record.attachments),
+        consistency="+".join(measures) or "crash",
     )
 
 
@@ -105,8 +109,8 @@ def find_member(snapshot: StoredSnapshot, name: str | None) -> stored.Member:
 
 
 def _keys_of_name(repo: Repo, name: str) -> Iterator[SnapshotKey]:
-    """A name that has no snapshots may be the path of a file that was backed up from here."""
-    for spelling in (path_text(name), file_identity(name)):
+    """A name that has no snapshots may be a source that was backed up from here."""
+    for spelling in names_for(name):
         keys = snapshot_keys(repo, repo.name_tag(spelling))
         if first := next(keys, None):
             yield first

@@ -59,9 +59,7 @@ def _diff_member(
     size = max(each.member.size for each in maps)
     exact = len({each.block_size for each in maps}) == 1
     if old and new and exact:
-        top = max(each.top_level for each in maps)
-        runs = (range(n, n + 1) for n in _differing(maps[0], maps[1], top, [0]))
-        extents = extents_of(runs, new.block_size, size)
+        extents = extents_of(differing_runs(maps[0], maps[1]), new.block_size, size)
     else:
         byte_runs = heapq.merge(*map(_data_ranges, maps), key=lambda run: run.start)
         extents = extents_of(byte_runs, 1, size)
@@ -70,6 +68,12 @@ def _diff_member(
         return MemberDiff(name, "added" if new else "removed", *sizes, tuple(extents), exact)
     same = old.root == new.root
     return MemberDiff(name, "same" if same else "changed", *sizes, tuple(extents), exact)
+
+
+def differing_runs(old: MapReader, new: MapReader) -> Iterator[range]:
+    """For maps of one block size."""
+    top = max(old.top_level, new.top_level)
+    return (range(number, number + 1) for number in _differing(old, new, top, [0]))
 
 
 def _data_ranges(volume_map: MapReader) -> Iterator[range]:

@@ -13,6 +13,7 @@ from blockhaul.runtime.errors import UsageError
 from blockhaul.volumes.base import Extent, Volume
 from blockhaul.volumes.source import UntrackedError
 
+TRACKING_USED = "used"
 MAX_CHANGED_EXTENTS = 4_000_000
 _SPOTS = 4  # where the parent has data, and as many again anywhere
 

@@ -24,7 +24,7 @@ from blockhaul.runtime.errors import DamageError, ObjectMissingError, StoreError
 from blockhaul.runtime.job import Requests
 from blockhaul.runtime.pool import Pool, batched
 from blockhaul.volumes.base import Extent
-from blockhaul.volumes.source import Source
+from blockhaul.volumes.source import Request, Source
 
 MAX_PROBLEMS = 1000
 _INDEX_PAGES_AT_ONCE = 32
@@ -173,7 +173,8 @@ def _affected(repo: Repo, snapshots: Iterable[StoredSnapshot], bad: Damage) -> I
 def _compare(
     repo: Repo, nodes: NodeReader, snapshot: StoredSnapshot, source: Source, name: str | None
 ) -> Iterator[Affected]:
-    with source.capture(repo.job.warn) as capture:
+    request = Request(None, repo.job.warn, sleep=repo.job.sleep)
+    with source.claim(request), source.capture(request) as capture:
         for captured in capture.volumes:
             alone = len(snapshot.record.members) == 1
             member = find_member(snapshot, name or (None if alone else captured.name))

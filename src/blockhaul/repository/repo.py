@@ -59,6 +59,11 @@ class Repo:
             self.backend, retry or self._retry, job, self.config, self.key_id, self.keyring
         )
 
+    @property
+    def owner(self) -> str:
+        """Marks what a source keeps for this repository."""
+        return self.config.repository[:8].hex()
+
     def name_tag(self, name: str) -> str:
         return blake3(name.encode(), key=self.keyring.hash_key("name")).hexdigest(16)
 

@@ -62,6 +62,8 @@ class SnapshotRecord(msgspec.Struct, frozen=True, tag="snapshot"):
     attachments: dict[str, bytes]
     avoided: bytes  # the digest of the damage records that the backup steered clear of
     partial: bool = False
+    frozen: bool = False  # the filesystems were, at the instant
+    hooked: bool = False  # a pre-command ran before it
 
 
 class Fence(msgspec.Struct, frozen=True, tag="fence"):

@@ -8,6 +8,7 @@ from blockhaul.runtime.errors import UsageError
 
 MIN_MEMORY = 128 * MIB
 MAX_CPUS = 1024
+_LEAST_BUFFERS = 22 * MIB  # reads ahead, two packs and the maps' packs
 
 READ_SIZE = 2 * MIB
 READS_AHEAD = 4
@@ -23,20 +24,27 @@ class Budget:
     """The cores and the bytes of memory for a job.
 
     `memory` is by default 256 MiB, and 64 MiB more for each core past the second, up to a
-    quarter of the machine's. `index_memory` is the part of it for the dedupe index.
+    quarter of the machine's. `index_memory` is the part of it for the dedupe index. With
+    `shared_by`, that many jobs run side by side within it.
     """
 
     cpus: int = field(default_factory=_available_cpus)
     memory: int | None = None
     index_memory: int | None = None
+    shared_by: int = 1
 
     def __post_init__(self) -> None:
         if not 1 <= self.cpus <= MAX_CPUS:
             raise UsageError(f"the number of CPUs must be 1 to {MAX_CPUS}, not {self.cpus}")
         if self.total < MIN_MEMORY:
             raise UsageError(f"a job needs at least {MIN_MEMORY // MIB} MiB of memory; give more")
-        if not 0 <= self.index_bytes <= self.total // 8:
+        if not 0 <= self._all_index_bytes <= self.total // 8:
             raise UsageError("the index may take at most an eighth of the memory; give it less")
+        if not 1 <= self.shared_by <= (most := self._all_buffer_bytes // _LEAST_BUFFERS):
+            raise UsageError(
+                f"{self.total // MIB} MiB of memory can run 1 to {most} jobs at once, not "
+                f"{self.shared_by}; give fewer, or 32 MiB more memory for each further one"
+            )
 
     @property
     def total(self) -> int:
@@ -46,18 +54,26 @@ class Budget:
         return max(256 * MIB, min((128 + 64 * self.cpus) * MIB, machine // 4))
 
     @property
-    def index_bytes(self) -> int:
+    def _all_index_bytes(self) -> int:
         return self.total // 16 if self.index_memory is None else self.index_memory
 
     @property
+    def index_bytes(self) -> int:
+        return self._all_index_bytes // self.shared_by
+
+    @property
     def _buffer_bytes(self) -> int:
+        return self._all_buffer_bytes // self.shared_by
+
+    @property
+    def _all_buffer_bytes(self) -> int:
         # The rest is the interpreter, its libraries, the maps at work and the dedupe tables.
-        return self.total - 64 * MIB - self.total * 5 // 32 - self.index_bytes
+        return self.total - 64 * MIB - self.total * 5 // 32 - self._all_index_bytes
 
     @property
     def workers(self) -> int:
         """Threads that hash, compress and seal. Each has its reads ahead and an open pack."""
-        return max(1, min(self.cpus, self._buffer_bytes // (16 * MIB)))
+        return max(1, min(-(-self.cpus // self.shared_by), self._buffer_bytes // (16 * MIB)))
 
     @property
     def _pack_bytes(self) -> int:

@@ -41,6 +41,10 @@ class VolumeError(BlockhaulError):
     """A source or a target cannot be opened, read or written."""
 
 
+class BusyError(BlockhaulError):
+    """Another run is backing this source up to this repository. Nothing was touched."""
+
+
 class CancelledError(BlockhaulError):
     """The job was told to stop."""
 

@@ -58,6 +58,7 @@ class Job:
         self._stopped = threading.Event()
         self._error: BaseException | None = None
         self._warnings: list[str] = []
+        self._parts: set[Job] = set()
         self._phase, self._done, self._total, self._reported = "", 0, 0, 0.0
 
     @property
@@ -103,6 +104,10 @@ class Job:
             self._phase, self._done, self._total, self._reported = phase, 0, total, 0.0
         self.advance(0)
 
+    def expect(self, more: int) -> None:
+        with self._lock:
+            self._total += more
+
     def advance(self, done: int) -> None:
         self.check()
         with self._lock:
@@ -120,7 +125,22 @@ class Job:
             if self._error is None:
                 self._error = error
             self._stopped.set()
+            for part in self._parts:
+                part.fail(CancelledError("the job was stopped"))
             return self._error
+
+    @contextlib.contextmanager
+    def part(self, budget: Budget, observer: Observer) -> Iterator["Job"]:
+        """A job that stops when this one does, and may fail alone."""
+        part = Job(budget, observer)
+        with self._lock:
+            self.check()
+            self._parts.add(part)
+        try:
+            yield part
+        finally:
+            with self._lock:
+                self._parts.remove(part)
 
     def check(self) -> None:
         """Raise if the job has been stopped."""

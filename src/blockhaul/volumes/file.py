@@ -6,6 +6,7 @@ import functools
 import os
 import stat
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from blockhaul.runtime.buffers import GIB, MIB, allocate
@@ -13,7 +14,8 @@ from blockhaul.runtime.diskio import DiskFile
 from blockhaul.runtime.errors import VolumeError
 from blockhaul.runtime.text import host_name, path_text
 from blockhaul.volumes.base import Extent, Read, WritableVolume
-from blockhaul.volumes.source import Capture, CapturedVolume, Source
+from blockhaul.volumes.claims import claim_on_host
+from blockhaul.volumes.source import Capture, CapturedVolume, Request, Source
 
 _NEXT_STEPS = {
     errno.ENOENT: "check the path",
@@ -143,10 +145,16 @@ class FileSource(Source):
         self._label = path_text(os.path.abspath(path))
         self.identity = file_identity(path)
         with explained(f"open {self._label}"):
-            self._refuse_other_kinds(self._path.stat().st_mode)
+            mode = self._path.stat().st_mode
+        self._refuse_other_kinds(mode)
+        self.is_file = stat.S_ISREG(mode)
+
+    def claim(self, request: Request) -> AbstractContextManager[object]:
+        # Nothing is kept on a file, so runs under other names cannot be in the way.
+        return claim_on_host(request.owner, self._label, f"{self.identity} {request.name}")
 
     @contextlib.contextmanager
-    def capture(self, warn: Callable[[str], None]) -> Iterator[Capture]:
+    def capture(self, request: Request) -> Iterator[Capture]:
         with explained(f"open {self._label}"):
             file = DiskFile(os.open(self._path, os.O_RDONLY))
         with contextlib.closing(file):
@@ -158,7 +166,7 @@ class FileSource(Source):
             yield Capture([CapturedVolume(os.path.basename(self._label), volume)])
             after = os.fstat(file.fd)
             if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
-                warn(
+                request.warn(
                     f"{self._label} changed while it was read, so the snapshot may mix old and "
                     "new data; stop its writer, or use a snapshot of it, and back up again"
                 )

@@ -1,29 +1,80 @@
-"""From the SOURCE or TARGET that a user types to a source or a path."""
+"""From the SOURCE or TARGET that a user types to a source, a back end or a path."""
 
+import glob
+import importlib
 import os
 import re
+from typing import cast
 
 from blockhaul.runtime.errors import UsageError
-from blockhaul.volumes.file import FileSource
+from blockhaul.runtime.text import host_name, path_text
+from blockhaul.volumes.backend import Backend
+from blockhaul.volumes.file import FileSource, file_identity
 from blockhaul.volumes.source import Source
 
+_IMAGE = re.compile(r"(qcow2|vmdk|vhdx):")
+_MODULES = {
+    _IMAGE.pattern: "qemu.image",
+    r"nbds?(\+unix)?://": "nbd.backend",
+    "rbd:": "rbd.backend",
+    "qmp:": "qemu.live",
+    "libvirt:": "libvirt.backend",
+    "lvm:": "lvm.backend",
+    "ebs:": "ebs.backend",
+}
 # Taking one of these for a file name would restore into a stray file and report success.
-_RESERVED = re.compile(r"(?i)(qcow2|vmdk|vhdx|rbd|qmp|libvirt|ebs|lvm):|[a-z][a-z0-9+]*://|-$")
+_RESERVED = re.compile("(?i)" + "|".join([*_MODULES, "[a-z][a-z0-9+]*://", "-$"]))
+
+Locator = str | os.PathLike[str]
+"""A path object is always a path. Text may name another kind of volume."""
 
 
-def open_source(locator: str | os.PathLike[str] | Source) -> Source:
-    """The source that a user means. One that is not there is refused at once."""
-    return locator if isinstance(locator, Source) else FileSource(local_path(locator))
+def backend_of(locator: Locator) -> Backend | None:
+    for prefix, module in _MODULES.items():
+        if isinstance(locator, str) and re.match(prefix, locator) and "\0" not in locator:
+            return cast(Backend, importlib.import_module(f"blockhaul.volumes.{module}").BACKEND)
+    return None
 
 
-def local_path(locator: str | os.PathLike[str]) -> str:
-    """A path object is always a path. Text may name another kind of volume, which is refused."""
+def open_source(locator: Locator | Source) -> Source:
+    """The source that a user means. A file that is not there is refused at once."""
+    if isinstance(locator, Source):
+        return locator
+    backend = backend_of(locator)
+    return backend.source(os.fspath(locator)) if backend else FileSource(local_path(locator))
+
+
+def find_sources(pattern: str) -> list[str]:
+    """The locators that fit a pattern with `*`, `?` or `[…]`. UsageError if there are none."""
+    backend = backend_of(pattern)
+    if backend is None or _IMAGE.match(pattern):
+        prefix = pattern[: pattern.index(":") + 1] if backend else ""
+        paths = pattern.removeprefix(prefix) if backend else local_path(pattern)
+        exact = [paths] if os.path.lexists(paths) else []  # the shell may have expanded it
+        safe = ("./" * bool(_RESERVED.match(path)) + path for path in exact or glob.glob(paths))
+        found = [prefix + path for path in safe]
+    else:
+        found = list(backend.matches(pattern)) if backend.matches else [pattern]
+    if not found:
+        raise UsageError(f"nothing fits {pattern}; check the pattern")
+    return sorted(found)
+
+
+def names_for(text: str) -> list[str]:
+    """`text` as a snapshot's name, then the default names that it has as a source on this host."""
+    if backend := _IMAGE.match(text):
+        return [path_text(text), file_identity(text[backend.end() :])]
+    on_host = f"{host_name()}:{path_text(text)}" if _RESERVED.match(text) else file_identity(text)
+    return [path_text(text), on_host]
+
+
+def local_path(locator: Locator) -> str:
     text = os.fspath(locator)
     if not text or "\0" in text:
         raise UsageError("a source or target is empty or not a path; give a file or a block device")
     if isinstance(locator, str) and (kind := _RESERVED.match(text)):
         raise UsageError(
-            f"this version takes only files and block devices, not '{kind[0]}'; "
+            f"'{kind[0]}' is no kind of volume that blockhaul knows, and kinds are in lower case; "
             "for a file with such a name, put ./ before it"
         )
     return text

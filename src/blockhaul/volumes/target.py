@@ -7,31 +7,17 @@ import os
 import stat
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from blockhaul.runtime.diskio import DiskFile
 from blockhaul.runtime.errors import VolumeError
 from blockhaul.runtime.newfile import NewFile
 from blockhaul.runtime.text import path_text
+from blockhaul.volumes.backend import Target, TargetRules
 from blockhaul.volumes.file import FileVolume, explained
 
 _FLOCK = struct.Struct("hhqqi4x")
 _DEVICES = Path("/dev")
-
-
-@dataclass(frozen=True)
-class TargetRules:
-    overwrite: bool = False
-    force_in_use: bool = False
-    dry_run: bool = False
-
-
-@dataclass(frozen=True)
-class Target:
-    volume: FileVolume | None  # None for a file that a dry run would create
-    is_new: bool  # it reads as zeros, and is discarded unless the restore succeeds
-    is_device: bool = False
 
 
 def status_of(path: Path) -> os.stat_result | None:
@@ -45,7 +31,7 @@ def is_stream(path: Path, rules: TargetRules) -> bool:
     status = status_of(path)
     if status and stat.S_ISCHR(status.st_mode):
         if not rules.overwrite and status.st_rdev != os.stat(os.devnull).st_rdev:
-            raise _needs_overwrite(path, "is a device")
+            raise needs_overwrite(path_text(path), "is a device")
         return True
     return bool(status and stat.S_ISFIFO(status.st_mode))
 
@@ -66,7 +52,7 @@ def check_directory(path: Path, rules: TargetRules) -> None:
                 "give a directory, or a file and one --member"
             )
         if not rules.overwrite and path.exists() and set(os.listdir(path)) - {"lost+found"}:
-            raise _needs_overwrite(path, "is a directory that is not empty")
+            raise needs_overwrite(path_text(path), "is a directory that is not empty")
 
 
 @contextlib.contextmanager
@@ -78,7 +64,7 @@ def open_target(path: Path, size: int, rules: TargetRules) -> Iterator[Target]:
     elif not (stat.S_ISREG(status.st_mode) or stat.S_ISBLK(status.st_mode)):
         raise VolumeError(f"{path_text(path)} is no file or block device; choose another target")
     elif not rules.overwrite:
-        raise _needs_overwrite(path, "exists")
+        raise needs_overwrite(path_text(path), "exists")
     else:
         opener = _reopen(path, size, status, rules)
     with opener as target:
@@ -129,7 +115,7 @@ def _reopen(path: Path, size: int, status: os.stat_result, rules: TargetRules) -
             file = DiskFile(os.open(path, flags), writable=not rules.dry_run)
         except OSError as error:
             if error.errno == errno.EBUSY:
-                raise _in_use(label, "is mounted, or held by another program") from error
+                raise in_use(label, "is mounted, or held by another program") from error
             raise
     with contextlib.closing(file):
         with explained(f"prepare {label} for {size} bytes"):
@@ -142,7 +128,7 @@ def _reopen(path: Path, size: int, status: os.stat_result, rules: TargetRules) -
             volume = FileVolume(file, label)
         if is_device:
             check_fits(label, volume.size, size)
-        yield Target(volume, is_new=False, is_device=is_device)
+        yield Target(volume, is_new=False, keeps_tail=is_device)
         if not rules.dry_run:
             volume.flush()
 
@@ -170,19 +156,19 @@ def _refuse_if_in_use(fd: int, label: str, *, lock: bool) -> None:
         elif _FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, whole_file))[0] != fcntl.F_UNLCK:
             raise BlockingIOError
     except (BlockingIOError, PermissionError):
-        raise _in_use(label, "is locked by another program, such as QEMU") from None
+        raise in_use(label, "is locked by another program, such as QEMU") from None
     except OSError as error:
         if error.errno not in (errno.ENOLCK, errno.EINVAL, errno.EOPNOTSUPP):
             raise
     for backing in Path("/sys/block").glob("loop*/loop/backing_file"):
         with contextlib.suppress(OSError):
             if os.path.samestat(os.stat(backing.read_bytes().rstrip(b"\n")), os.fstat(fd)):
-                raise _in_use(label, f"is attached to /dev/{backing.parts[3]}")
+                raise in_use(label, f"is attached to /dev/{backing.parts[3]}")
 
 
-def _needs_overwrite(path: Path, state: str) -> VolumeError:
-    return VolumeError(f"{path_text(path)} {state}; pass --overwrite, or choose another target")
+def needs_overwrite(label: str, state: str) -> VolumeError:
+    return VolumeError(f"{label} {state}; pass --overwrite, or choose another target")
 
 
-def _in_use(label: str, state: str) -> VolumeError:
+def in_use(label: str, state: str) -> VolumeError:
     return VolumeError(f"{label} {state}; release it first, or pass --force-in-use")

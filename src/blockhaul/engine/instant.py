@@ -1,0 +1,81 @@
+"""Taking a backup's sources at one instant, between the user's pre-command and post-command."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from blockhaul.engine.names import check_members
+from blockhaul.runtime.errors import BlockhaulError
+from blockhaul.volumes.source import Capture, CapturedVolume, Request, Source
+
+
+class Hooks:
+    """Once entered, the post-command runs: at `release`, on leaving, or when this process dies."""
+
+    def __init__(self, pre: str | None, post: str | None, request: Request, source: str) -> None:
+        self._pre, self._post = pre, post
+        self._request = request
+        self._source = source
+        self._stack = contextlib.ExitStack()
+        self.post_failure: str | None = None
+
+    @contextlib.contextmanager
+    def run(self) -> Iterator[None]:
+        with self._stack:
+            if self._pre or self._post:
+                self._start()
+            yield
+
+    def release(self) -> None:
+        self._stack.close()
+
+    def _start(self) -> None:
+        from blockhaul.runtime.guard import Guard  # subprocess is slow to import
+
+        def finish() -> None:
+            # A command may hold a secret, so no message repeats it.
+            if status := guard.finish():
+                self.post_failure = f"the post-command failed with status {status}"
+                self._request.warn(f"{self.post_failure}; check that nothing is left paused")
+
+        variables = {"BLOCKHAUL_SOURCE": self._source, "BLOCKHAUL_NAME": self._request.name}
+        variables = {name: value.replace("\0", "") for name, value in variables.items()}
+        guard = Guard(self._pre or ":", self._post or ":", variables)
+        self._stack.callback(finish)
+        if status := guard.first_status():
+            raise BlockhaulError(
+                f"the pre-command failed with status {status}, so no snapshot was made; "
+                "see its messages"
+            )
+
+
+@contextlib.contextmanager
+def capture_all(sources: Sequence[Source], request: Request, hooks: Hooks) -> Iterator[Capture]:
+    """Leave the context without an exception only once the snapshot is committed."""
+    with contextlib.ExitStack() as stack:
+        for source in sources:
+            stack.enter_context(source.claim(request))
+        captures = stack.enter_context(contextlib.ExitStack())
+        with hooks.run():  # ends before the captures do, whose cleaning up may be slow
+            capture = _join([captures.enter_context(each.capture(request)) for each in sources])
+            if capture.held:
+                hooks.release()
+            yield capture
+
+
+def _join(captures: Sequence[Capture]) -> Capture:
+    volumes: dict[str, CapturedVolume] = {}
+    for volume in (volume for capture in captures for volume in capture.volumes):
+        name, copy = volume.name, 1
+        while name in volumes:
+            copy += 1
+            name = f"{volume.name}.{copy}"
+        volumes[name] = replace(volume, name=name)
+    attachments = [item for capture in captures for item in capture.attachments.items()]
+    check_members(list(volumes.values()), attachments)
+    return Capture(
+        list(volumes.values()),
+        dict(attachments),
+        held=all(capture.held for capture in captures),
+        frozen=all(capture.frozen for capture in captures),
+    )

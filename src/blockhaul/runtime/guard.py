@@ -1,0 +1,50 @@
+"""A pair of commands of which the second runs whatever becomes of this process, `kill -9` too."""
+
+import contextlib
+import os
+import subprocess
+from collections.abc import Mapping
+
+# The shell outlives us. It goes on to the second command when its stdin closes, and never before
+# the first has ended. A handler, unlike an ignored signal, is not passed on to the commands.
+_SCRIPT = """
+trap : HUP INT PIPE TERM
+sh -c "$1" </dev/null >&2
+echo $?
+read -r _
+sh -c "$2" </dev/null >&2
+"""
+
+
+class Guard:
+    """Starts the shell command `first` at once. Both print to our stderr, and have no terminal."""
+
+    def __init__(self, first: str, second: str, variables: Mapping[str, str] | None = None) -> None:
+        environment = {
+            name: value
+            for name, value in os.environ.items()
+            if not (name.startswith("BLOCKHAUL_") and name.endswith("PASSWORD"))
+        }
+        self._shell = subprocess.Popen(
+            ["/bin/sh", "-c", _SCRIPT, "blockhaul-guard", first, second],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**environment, **(variables or {})},
+            start_new_session=True,  # Ctrl-C is for us
+        )
+
+    def first_status(self) -> int:
+        """Wait for the first command."""
+        assert self._shell.stdout
+        return int(self._shell.stdout.readline() or 1)
+
+    def finish(self) -> int:
+        """Run the second command, once, and return its status."""
+        assert self._shell.stdin
+        assert self._shell.stdout
+        if not self._shell.stdin.closed:
+            with contextlib.suppress(BrokenPipeError), self._shell.stdin as pipe:
+                pipe.write(b"\n")  # a forked child of ours may hold the pipe open
+        status = self._shell.wait()
+        self._shell.stdout.close()
+        return status
