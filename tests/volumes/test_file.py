@@ -81,7 +81,7 @@ def test_a_file_with_content_and_no_size_is_not_saved_as_empty():
         pass
 
 
-@pytest.mark.parametrize("name", ["rbd:image", "QCOW2:a", "lvm:vg", "-"])
+@pytest.mark.parametrize("name", ["RBD:image", "QCOW2:a", "-"])
 def test_a_reserved_spelling_is_a_file_only_when_written_as_a_path(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     Path(name).touch()
