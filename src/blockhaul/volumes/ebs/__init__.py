@@ -1,0 +1,1 @@
+"""Amazon EBS snapshots, read and written through the EBS direct APIs."""
