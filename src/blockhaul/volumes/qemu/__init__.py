@@ -1,0 +1,1 @@
+"""Disk images and running machines, read through QEMU."""

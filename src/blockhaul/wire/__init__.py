@@ -1,0 +1,1 @@
+"""Protocol codecs. Nothing here does I/O, so clients and servers share them."""
