@@ -12,7 +12,7 @@ import time
 import traceback
 from pathlib import Path
 
-from benchmarks import report, scenarios, targets
+from benchmarks import report, scenarios, targets, tracked
 from benchmarks.bench import Bench, Key, fresh_directory
 from benchmarks.files import GIB
 from benchmarks.measure import BenchmarkError, Sample, UnavailableError, run
@@ -32,10 +32,12 @@ SCENARIOS = {
     "clone": (scenarios.clone, targets.clone),
     "latency": (scenarios.latency, targets.latency),
     "memory": (scenarios.memory, targets.memory),
+    "tracking": (tracked.tracking, targets.tracking),
+    "rbd": (tracked.rbd, targets.rbd),
     "sparse-20": (scenarios.sparse_20, targets.sparse),  # last: it takes the kept volumes' space
 }
 TOOLS = [tool.name for tool in (Blockhaul, Floor, Restic, Borg, Kopia, Cinder)]
-WITH_PEERS = {"random", "usr", "s3", "cinder", "pages"}
+WITH_PEERS = {"random", "usr", "s3", "cinder", "pages", "tracking"}
 
 
 def parse_arguments() -> argparse.Namespace:

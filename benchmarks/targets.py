@@ -130,6 +130,20 @@ def memory(m: Medians) -> Targets:
         yield Target(what, _ratio(large, small), SAME_MEMORY, False)
 
 
+def tracking(m: Medians) -> Targets:
+    for case in ("qcow2", "rbd"):
+        ratio = _ratio(m.value("raw", "incremental", "restic"), m.value(case, "incremental"))
+        yield Target(f"{case}: incremental speed against restic on a raw copy", ratio, 30, True)
+
+
+def rbd(m: Medians) -> Targets:
+    for step in ("full", "incremental"):
+        theirs, start = m.value("1 TiB", step, "rbd export-diff"), m.value("1 TiB", "start-up")
+        ours = m.value("1 TiB", step)
+        ratio = _ratio(ours - start if ours and start else None, theirs)
+        yield Target(f"{step}: time less our start-up, against rbd export-diff", ratio, 1.2, False)
+
+
 def startup(m: Medians) -> Targets:
     ratio = _ratio(m.value("startup", "start"), m.value("startup", "start", "python"))
     yield Target("start-up time against importing asyncio", ratio, 3, False)

@@ -11,9 +11,11 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def isolated_environment(monkeypatch, tmp_path_factory):
-    """No test sees the user's repositories, AWS settings or proxies."""
+    """No test sees the user's repositories, AWS settings, Ceph cluster, libvirt or proxies."""
     for name in list(os.environ):
-        if name.startswith(("AWS_", "BLOCKHAUL_")) or name.lower().endswith("_proxy"):
+        if name.startswith(("AWS_", "BLOCKHAUL_", "CEPH_", "LIBVIRT_")) or name.lower().endswith(
+            "_proxy"
+        ):
             monkeypatch.delenv(name)
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("XDG_DATA_HOME", str(home / "data"))
@@ -22,3 +24,5 @@ def isolated_environment(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(home / "aws-credentials"))
     monkeypatch.setenv("BOTO_CONFIG", str(home / "boto"))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("CEPH_CONF", str(home / "ceph.conf"))
+    monkeypatch.setenv("LIBVIRT_DEFAULT_URI", f"qemu+unix:///system?socket={home}/libvirt-sock")

@@ -240,7 +240,7 @@ def test_the_reference_lists_every_json_field_of_each_command(cli, saved):
         return set()
 
     page = (Path(__file__).parents[2] / "docs/cli.md").read_text("utf-8").partition("## JSON")[2]
-    rows = {row.split("`")[1].split()[0]: row for row in page.splitlines() if row.startswith("| `")}
+    rows = {row.split("`")[1].removesuffix(" …"): row for row in page.splitlines() if row.startswith("| `")}
     rows["backup"] += rows["snapshots"]
     for line in [
         "init -r other",
@@ -250,6 +250,7 @@ def test_the_reference_lists_every_json_field_of_each_command(cli, saved):
         "diff db db",
         "stats",
         "verify",
+        "untrack disk",
         "key list",
     ]:
         row = rows[line.split()[0]].replace("costs", "`seconds` `warnings` `requests`")

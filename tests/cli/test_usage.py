@@ -83,7 +83,7 @@ BAD_INPUT = [
     ("backup disk --compression 99", 2, "-7 to 19"),
     ("backup disk --timeout 0", 2, "--timeout"),
     ("backup disk --retry-for 5", 2, "not a duration"),
-    ("backup rbd:pool/image", 2, "only files and block devices"),
+    ("backup RBD:pool/image", 2, "kinds are in lower case"),
     ("backup ''", 2, "empty"),
     ("backup absent", 1, "No such file"),
     ("backup .", 1, "a directory"),

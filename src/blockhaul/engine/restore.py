@@ -159,7 +159,7 @@ def _to_directory(
         if (directory / each.name).exists():
             with open_target(directory / each.name, each.size, trial):
                 pass
-    tracking = {}
+    tracking: dict[str, str] = {}
     for volume_map in maps:
         path = directory / volume_map.member.name
         with open_target(path, volume_map.member.size, rules) as target:

@@ -40,7 +40,8 @@ class Budget:
             raise UsageError(f"a job needs at least {MIN_MEMORY // MIB} MiB of memory; give more")
         if not 0 <= self._all_index_bytes <= self.total // 8:
             raise UsageError("the index may take at most an eighth of the memory; give it less")
-        if not 1 <= self.shared_by <= (most := self._all_buffer_bytes // _LEAST_BUFFERS):
+        most = self._all_buffer_bytes // _LEAST_BUFFERS
+        if not 1 <= self.shared_by <= most:
             raise UsageError(
                 f"{self.total // MIB} MiB of memory can run 1 to {most} jobs at once, not "
                 f"{self.shared_by}; give fewer, or 32 MiB more memory for each further one"
