@@ -1,0 +1,1 @@
+"""Thin logical volumes of LVM, with change tracking from their pool's metadata."""

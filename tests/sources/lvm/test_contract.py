@@ -1,0 +1,33 @@
+import random
+
+import pytest
+
+from blockhaul import VolumeError
+from tests.sources.contract import SourceContract
+from tests.sources.lvm.rig import IN_GUEST
+from tests.support.volumes import SparseVolume
+
+pytestmark = IN_GUEST
+
+
+class TestThinVolume(SourceContract):
+    rounds = 4
+
+    @pytest.mark.parametrize("seed", [1, 2])
+    def test_a_rollback_after_any_changes_is_exact(self, site, volume, seed):
+        """As in the suite, but like any device, a volume that is too small is refused."""
+        rng, states, disk = random.Random(seed), [], volume.disk
+        for _ in range(2):
+            states.append((site.backup(volume).snapshot, volume.model.copy()))
+            for _ in range(5):
+                volume.change_at_random(rng)
+            snapshot, model = rng.choice(states)
+            if volume.model.size < model.size:
+                with pytest.raises(VolumeError, match=f"lvextend --size {model.size}b"):
+                    site.repo.restore(snapshot, disk.locator, overwrite=True)
+                volume.resize(model.size)
+            site.repo.restore(snapshot, disk.locator, overwrite=True)
+            expected = model.bytes() + volume.model.bytes()[model.size :]
+            assert disk.read() == expected
+            volume.model = SparseVolume.of(expected)
+            volume.change_at_random(rng)
