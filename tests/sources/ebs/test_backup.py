@@ -89,6 +89,7 @@ def test_changed_blocks_are_read_with_no_listing_of_the_whole_snapshot(aws):
 
 
 @pytest.mark.parametrize("block_size", [16 * KIB, 4096 * KIB])
+@pytest.mark.slow
 def test_a_volume_of_64_tib_costs_only_its_data_at_any_block_size(aws, block_size):
     rig, last = Rig(block_size), 65536 * PER_GIB - 1
     first = aws.add(blocks(0, 1, last), gibibytes=65536)
@@ -98,6 +99,7 @@ def test_a_volume_of_64_tib_costs_only_its_data_at_any_block_size(aws, block_siz
     assert aws.calls.total() < 30
 
 
+@pytest.mark.slow
 def test_a_grown_volume_an_older_snapshot_and_the_same_one_again_are_tracked(aws, rig):
     small = aws.add(blocks(0, 5))
     large = aws.add(small.blocks | blocks(5, 6, 3000, seed=1), gibibytes=2)
@@ -115,6 +117,7 @@ def test_a_grown_volume_an_older_snapshot_and_the_same_one_again_are_tracked(aws
     ],
     ids=["deleted", "unrelated", "archived", "denied"],
 )
+@pytest.mark.slow
 def test_a_base_that_cannot_be_compared_means_a_full_read_that_says_why(aws, rig, trouble, reason):
     base = aws.add(blocks(0, 1))
     back_up(rig, base)
@@ -132,6 +135,7 @@ def test_a_token_from_elsewhere_is_not_trusted(aws, token):
     assert not aws.calls[CHANGED]
 
 
+@pytest.mark.slow
 def test_more_changed_runs_than_the_limit_mean_a_full_read(aws, rig, monkeypatch):
     monkeypatch.setattr(volume, "MAX_CHANGED_RUNS", 2)
     back_up(rig, aws.add({}))
@@ -150,6 +154,7 @@ def test_a_base_deleted_during_the_backup_does_not_stop_it(aws, rig):
 
 
 @pytest.mark.parametrize("why", ["is a copy", "without ec2:DescribeSnapshots"])
+@pytest.mark.slow
 def test_with_no_known_volume_a_name_is_asked_for_and_gives_tracking(aws, rig, why):
     volume_id = NO_VOLUME if "copy" in why else "vol-0a1"
     aws.denied = set() if "copy" in why else {DESCRIBE}
@@ -177,6 +182,7 @@ def test_the_volumes_of_one_backup_each_find_their_parent_in_any_order(aws, rig)
         ({"state": "recoverable"}, "Recycle Bin"),
     ],
 )
+@pytest.mark.slow
 def test_a_snapshot_that_cannot_be_read_is_refused_with_the_next_step(aws, rig, state, message):
     snapshot = aws.add(blocks(0), **state)
     with pytest.raises(VolumeError, match=message):
@@ -244,6 +250,7 @@ def test_credentials_that_cannot_find_the_snapshot_stop_before_the_pre_command(a
 
 
 @pytest.mark.parametrize(("outcome", "message"), [("error", "has failed"), (None, "still pending")])
+@pytest.mark.slow
 def test_waiting_for_a_snapshot_that_never_completes_ends(aws, rig, monkeypatch, outcome, message):
     monkeypatch.setattr(snapshots, "PENDING_PATIENCE", 60 if outcome else 0)
     aws.add(blocks(0), state="pending", outcome=outcome, polls=2)
@@ -267,6 +274,7 @@ def test_short_and_empty_pages_and_expired_tokens_lose_nothing(aws, rig):
     assert not any(aws.faults.values())
 
 
+@pytest.mark.slow
 def test_a_backup_ends_even_if_each_listing_voids_all_earlier_tokens(aws, rig):
     aws.listing_voids_tokens, aws.page_sizes = True, lambda most: 2
     first = aws.add(blocks(*range(16)))
@@ -340,6 +348,7 @@ def test_throttling_server_errors_broken_replies_and_bad_checksums_are_retried(a
         (LIST, ebs.HTML, "cannot be right"),
     ],
 )
+@pytest.mark.slow
 def test_a_lasting_fault_makes_no_snapshot(aws, rig, monkeypatch, operation, fault, message):
     monkeypatch.setattr(client, "FAULT_PATIENCE", 0.01)
     monkeypatch.setattr(client, "THROTTLING_PATIENCE", 0.01)

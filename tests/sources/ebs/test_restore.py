@@ -46,12 +46,14 @@ def test_a_restore_puts_each_block_with_data_once_and_waits_for_completion(aws, 
 
 
 @pytest.mark.parametrize("size", [0, 1, 511, 4097, 1_572_864])
+@pytest.mark.slow
 def test_any_size_is_padded_with_zeros(aws, rig, size):
     made, _ = restore(aws, rig, data=noise(size))
     assert len(made.blocks) == max(1, -(-size // BLOCK))
 
 
 @pytest.mark.parametrize(("size", "gibibytes"), [(GIB, 1), (GIB + 1, 2), (65536 * GIB, 65536)])
+@pytest.mark.slow
 def test_the_size_is_rounded_up_to_gib_and_a_backup_of_it_is_the_same(aws, rig, size, gibibytes):
     volume = SparseVolume(size, {size - 3: b"end"})
     created = rig.repo.restore(rig.backup(volume).snapshot, "ebs:new").created
@@ -132,6 +134,7 @@ def test_parts_in_any_order_from_many_threads_are_gathered(aws, monkeypatch):
     assert aws.calls[PUT] == len(made.blocks)
 
 
+@pytest.mark.slow
 def test_parts_that_wait_for_the_end_do_not_stay_in_memory():
     def resident():
         with open("/proc/self/statm") as numbers:
@@ -182,6 +185,7 @@ def test_a_snapshot_that_is_missing_at_first_and_lost_replies_are_borne(aws, rig
     ],
 )
 @pytest.mark.parametrize("accepted", [0, 2])
+@pytest.mark.slow
 def test_a_block_that_is_refused_is_the_error_and_nothing_is_completed(
     aws, rig, monkeypatch, fault, message, accepted
 ):

@@ -48,8 +48,8 @@ def open_target(locator: str, size: int, rules: TargetRules, job: Job) -> Iterat
         started = _start(caller, gibibytes, options)
         snapshot_id = started["SnapshotId"]
         abandoned = (
-            f"EBS snapshot {snapshot_id} was not completed, and cannot be used. EBS marks it as "
-            f"failed in {_IDLE_MINUTES} minutes; delete it then"
+            f"EBS snapshot {snapshot_id} was not completed, and cannot be used. EBS cancels it in "
+            f"{_IDLE_MINUTES} minutes; delete it then"
         )
         with (
             _warning_on_failure(job, abandoned),
