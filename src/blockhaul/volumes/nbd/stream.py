@@ -27,7 +27,7 @@ _LONGEST_CONNECT = 20.0
 class Stream:
     def __init__(self, address: Address, timeout: float, check: Callable[[], None]) -> None:
         self.timeout = timeout
-        self.on_idle = self.give_up_if_late
+        self.on_idle: Callable[[], None] = self.give_up_if_late
         self.last_active = time.monotonic()
         self._check = check
         self._socket = _connect(address, min(timeout, _LONGEST_CONNECT))

@@ -2,9 +2,12 @@
 
 A bitmap sees only the writes that go through its node. The rest is covered here:
 
-- A shrink and regrow: `changes` adds the tail that may have been cut off. That needs nothing at
-  capture time. Pass the image's `cluster_size`, and connect with `holes_are_certain=True`, or a
-  rollback reads all of an empty tail.
+- A shrink and regrow: `changes` adds the tail that may have been cut off. Pass the image's
+  `cluster_size`, and connect with `holes_are_certain=True`, or a rollback reads all of an empty
+  tail. With nothing more at capture time, the tail is found from the data. That trusts what grew
+  back to be zeros, and after `qemu-img resize --preallocation` it may be stale bytes of the file.
+  A *ruler* makes it exact: a disabled bitmap called `ruler_of(bitmap)`, started at the same time
+  with the bits at `ruler_offsets` set. A shrink drops them, and nothing sets them again.
 - Backing files and internal snapshots: `make_token` records them and `check_token` compares. Both
   take the chain as QEMU's `ImageInfo` objects, top first, which is what `qemu-img info
   --backing-chain` prints and what `chain_of` makes of a node's `image` in QMP. So a token made
@@ -37,6 +40,7 @@ GRANULARITY = 64 * KIB
 _NAME = re.compile(r"blockhaul-([0-9a-f]{16})-.+")
 _TOKEN = re.compile(r"qemu (blockhaul-\S+) (\S+) (seeded|plain)")
 _SNAPSHOTS, _UNKNOWN = "snapshots", "unknown"
+_RULER = "-ruler"
 _LARGEST_READ = 4 * MIB
 
 
@@ -80,16 +84,21 @@ def check_token(token: str, chain: Sequence[ImageInfo]) -> Token:
     """UntrackedError if the image may have changed since in a way that no bitmap sees."""
     parsed, now = parse_token(token), surroundings(chain)
     if now == _SNAPSHOTS:
-        raise UntrackedError("the image has internal snapshots, and no bitmap sees one applied")
+        raise UntrackedError("the image has internal snapshots, which a bitmap would make unusable")
     if now == _UNKNOWN:
         raise UntrackedError("the image rests on storage whose changes cannot be seen")
     if parsed is None:
         raise UntrackedError("the last backup started no bitmap on this image")
     if parsed.surroundings == _SNAPSHOTS:
-        raise UntrackedError("the image had internal snapshots, and no bitmap sees one applied")
+        raise UntrackedError("the image had internal snapshots at the last backup")
     if parsed.surroundings != now:
         raise UntrackedError("a backing file was changed, replaced, added or removed")
     return parsed
+
+
+def can_track(chain: Sequence[ImageInfo]) -> bool:
+    """If not, add no bitmap: QEMU applies no internal snapshot to an image that holds one."""
+    return surroundings(chain) not in (_SNAPSHOTS, _UNKNOWN)
 
 
 def surroundings(chain: Sequence[ImageInfo]) -> str:
@@ -124,14 +133,37 @@ def seed_offset(size: int) -> int:
     return max(0, min(size, MIB) - 1) // GRANULARITY * GRANULARITY
 
 
+def ruler_of(bitmap: str) -> str:
+    return bitmap + _RULER
+
+
+def is_ruler(name: str) -> bool:
+    return name.endswith(_RULER)
+
+
+def ruler_offsets(size: int) -> list[int]:
+    """Closer together towards the end, so that a cut costs at most twice its length."""
+    last = (size - 1) // GRANULARITY
+    return [(last + 1 - (1 << n)) * GRANULARITY for n in range((last + 1).bit_length())]
+
+
 def changes(
-    volume: NbdVolume, bitmap: str, *, cluster_size: int = GRANULARITY, seeded: bool = False
+    volume: NbdVolume,
+    bitmap: str,
+    *,
+    cluster_size: int = GRANULARITY,
+    seeded: bool = False,
+    ruler: str | None = None,
 ) -> list[Extent]:
     """What the bitmap marks, and the tail that may have been cut off and grown back."""
     dirty = list(volume.dirty_extents(bitmap))
     if seeded and not any(e.offset <= seed_offset(volume.size) < e.end for e in dirty):
         raise UntrackedError("its bitmap was cleared, or made anew under its name")
-    start = _proven_end(volume, dirty)
+    if ruler:  # a cut within the range of a bit leaves that bit
+        end = max((mark.end for mark in volume.dirty_extents(ruler)), default=1)
+        start = (end - 1) // GRANULARITY * GRANULARITY
+    else:
+        start = _proven_end(volume, dirty)
     if start and cluster_size > GRANULARITY:
         # A cluster that was cut in two comes back whole, but the bits of its far part do not.
         start = (start - 1) // cluster_size * cluster_size

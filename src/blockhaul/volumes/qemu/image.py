@@ -59,7 +59,7 @@ class ImageSource(Source):
         before = image.chain()
         surroundings = bitmaps.surroundings(before)
         is_tracked = owner is not None and image.format == "qcow2"
-        new, obstacle = self._start_bitmap(owner, before[0]) if owner and is_tracked else (None, "")
+        new, obstacle = self._start_bitmap(owner, before) if owner and is_tracked else (None, "")
         usable = sound_bitmaps(before[0], owner) if is_tracked else []
         name = os.path.basename(image.label)
         is_committed = False
@@ -90,8 +90,10 @@ class ImageSource(Source):
                 raise
             request.warn(str(error))
         finally:
-            if new:
-                self._tidy(list(our_bitmaps(before[0], owner)) if is_committed else [new], request)
+            if is_committed and is_tracked and not obstacle:
+                self._tidy(list(our_bitmaps(before[0], owner)), request)
+            elif new:
+                self._tidy([new, bitmaps.ruler_of(new)], request)
 
     def untrack(self, owner: str | None, *, dry_run: bool = False) -> Sequence[str]:
         image = self._image
@@ -113,19 +115,23 @@ class ImageSource(Source):
                 f"{self._image.label} is open for writing in QEMU; shut that down, or {step}"
             )
 
-    def _start_bitmap(self, owner: str, info: ImageInfo) -> tuple[str | None, str]:
-        """Its name, or else why there is none."""
-        path = self._image.path
+    def _start_bitmap(self, owner: str, chain: Sequence[ImageInfo]) -> tuple[str | None, str]:
+        """Its name, or else what keeps us from changing the image."""
+        path, info = self._image.path, chain[0]
         if bitmaps.details_of(info).get("compat") != "1.1":
             return None, "qcow2 version 2 holds no bitmaps (see `qemu-img amend -o compat=1.1`)"
         if not (os.access(path, os.W_OK) and os.stat(path).st_mode & 0o222):  # also for root
             return None, "the image is read-only, so it cannot be given a bitmap"
         if not info["virtual-size"]:
             return None, "the image is empty"
+        if not bitmaps.can_track(chain):
+            return None, ""
         name = bitmaps.new_bitmap_name(owner)
         try:
             self._image.add_bitmap(name, info)
         except ToolError as error:
+            with contextlib.suppress(ToolError):  # only its ruler may have failed
+                self._image.remove_bitmap(name)
             return None, f"the image could not be given a bitmap ({error.words})"
         return name, ""
 

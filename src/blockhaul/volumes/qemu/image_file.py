@@ -131,17 +131,21 @@ class Image:
             yield volume
 
     def add_bitmap(self, name: str, info: ImageInfo) -> None:
-        """It starts with the seed bit, which only a merge from another image can set."""
+        """With its seed bit and its ruler, which only a merge from another image can set."""
         action, size = f"add a bitmap to {self.label}", info["virtual-size"]
         add = ["qemu-img", "bitmap", "--add", f"-g{GRANULARITY}"]
-        with open(os.memfd_create("seed"), "rb") as file:
-            seed, cluster = path_of(file.fileno()), max(info["cluster-size"], GRANULARITY)
-            write = f"write -z {bitmaps.seed_offset(size)} 512"
+        marks = {"ruler": bitmaps.ruler_offsets(size), "seed": [bitmaps.seed_offset(size)]}
+        with open(os.memfd_create("marks"), "rb") as file:
+            model, cluster = path_of(file.fileno()), max(info["cluster-size"], GRANULARITY)
             options = f"compat=1.1,cluster_size={cluster}"
-            run(action, "qemu-img", "create", "-f", "qcow2", "-o", options, seed, str(size))
-            run(action, *add, "-f", "qcow2", seed, "seed")
-            run(action, "qemu-io", "-f", "qcow2", "-c", write, seed)
-            run(action, *add, "--merge=seed", "-b", seed, "-F", "qcow2", *self.arguments, name)
+            run(action, "qemu-img", "create", "-f", "qcow2", "-o", options, model, str(size))
+            for kind, offsets in marks.items():
+                run(action, *add, "-f", "qcow2", model, kind)
+                writes = [f"--cmd=write -q {offset} 512" for offset in offsets]
+                run(action, "qemu-io", "-f", "qcow2", *writes, model)
+            add += ["-b", model, "-F", "qcow2"]
+            run(action, *add, "--merge=seed", *self.arguments, name)
+            run(action, *add, "--merge=ruler", "--disable", *self.arguments, bitmaps.ruler_of(name))
 
     def remove_bitmap(self, name: str) -> None:
         action = f"remove the bitmap {name} from {self.label}"
@@ -154,7 +158,9 @@ def our_bitmaps(info: ImageInfo, owner: str | None = None) -> dict[str, str | No
     for bitmap in details_of(info).get("bitmaps", ()):
         name, flags = bitmap["name"], bitmap["flags"]
         if (its := bitmaps.owner_of(name)) and owner in (None, its):
-            found[name] = None if "auto" in flags else "its bitmap is disabled"
+            found[name] = None
+            if ("auto" in flags) == bitmaps.is_ruler(name):
+                found[name] = f"its bitmap was {'enabled' if 'auto' in flags else 'disabled'}"
             if "in-use" in flags:
                 found[name] = "its bitmap is inconsistent, as the image was not closed cleanly"
     return found
@@ -166,11 +172,13 @@ def sound_bitmaps(info: ImageInfo, owner: str | None = None) -> list[str]:
 
 def changes_since(volume: NbdVolume, chain: Sequence[ImageInfo], token: str) -> list[Extent]:
     name, _, seeded = bitmaps.check_token(token, chain)
-    if fault := our_bitmaps(chain[0]).get(
-        name, "the bitmap of the last backup is not in the image"
-    ):
-        raise UntrackedError(fault)
-    return bitmaps.changes(volume, name, cluster_size=chain[0]["cluster-size"], seeded=seeded)
+    # Backups of a running machine start neither a seed nor a ruler.
+    ruler, present = bitmaps.ruler_of(name) if seeded else None, our_bitmaps(chain[0])
+    for each in filter(None, [name, ruler]):
+        if fault := present.get(each, "the bitmap of the last backup is not in the image"):
+            raise UntrackedError(fault)
+    cluster_size = chain[0]["cluster-size"]
+    return bitmaps.changes(volume, name, cluster_size=cluster_size, seeded=seeded, ruler=ruler)
 
 
 def data_estimate(chain: Sequence[ImageInfo]) -> int | None:

@@ -1,0 +1,1 @@
+from tests.sources.nbd.fixtures import servers, site  # noqa: F401
