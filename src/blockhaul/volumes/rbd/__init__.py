@@ -1,0 +1,1 @@
+"""Ceph RBD images as sources and targets, through librados and librbd."""

@@ -1,0 +1,68 @@
+"""Serves `Ceph.call` through Ceph's own Python binding, which shares no code with blockhaul's."""
+
+import pickle
+import sys
+
+import rados
+import rbd
+
+
+class Client:
+    def __init__(self):
+        settings = {"client_mount_timeout": "60", "rbd_default_clone_format": "2"}
+        self.cluster = rados.Rados(conffile="", conf=settings)
+        self.cluster.connect()
+        self.held = {}
+
+    def place(self, path):
+        pool, *namespace, name = path.split("/")
+        place = self.cluster.open_ioctx(pool)
+        place.set_namespace("".join(namespace))
+        return place, name
+
+    def call(self, path, method, arguments, options):
+        if not path:
+            return getattr(self.cluster, method)(*arguments, **options)
+        if method == "release":
+            return self.held.pop(path).close()
+        place, name = self.place(path)
+        if method == "hold":  # as a running guest does; later calls go through this handle
+            self.held[path] = rbd.Image(place, name)
+            return None
+        with place:
+            if method == "clone":  # this path, from another
+                parent_place, parent = self.place(arguments[0])
+                with parent_place:
+                    return rbd.RBD().clone(
+                        parent_place, parent, arguments[1], place, name, **options
+                    )
+            if not name:
+                return getattr(rbd.RBD(), method)(place, *arguments, **options)
+            if path in self.held:
+                return self.use(place, self.held[path], method, arguments)
+            with rbd.Image(place, name) as image:
+                return self.use(place, image, method, arguments)
+
+    @staticmethod
+    def use(place, image, method, arguments):
+        if method == "write_object":  # past librbd and the object map
+            number, data = arguments
+            return place.write(f"{image.block_name_prefix()}.{number:016x}", data)
+        result = getattr(image, method)(*arguments)
+        image.flush()
+        return list(result) if method in ("list_snaps", "watchers_list") else result
+
+
+def serve():
+    client = Client()
+    while sys.stdin.buffer.peek():
+        try:
+            reply = None, client.call(*pickle.load(sys.stdin.buffer))
+        except Exception as error:
+            reply = repr(error), None
+        pickle.dump(reply, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    serve()
