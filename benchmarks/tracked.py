@@ -1,4 +1,4 @@
-"""Scenarios with change tracking. Each volume is a copy of a raw file, which restores must equal."""
+"""Scenarios with change tracking. Each volume copies a raw file, which its restore must equal."""
 
 import contextlib
 import random

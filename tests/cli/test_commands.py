@@ -1,5 +1,6 @@
 import os
 import shutil
+import tempfile
 import time
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -240,7 +241,11 @@ def test_the_reference_lists_every_json_field_of_each_command(cli, saved):
         return set()
 
     page = (Path(__file__).parents[2] / "docs/cli.md").read_text("utf-8").partition("## JSON")[2]
-    rows = {row.split("`")[1].removesuffix(" …"): row for row in page.splitlines() if row.startswith("| `")}
+    rows = {
+        row.split("`")[1].removesuffix(" …"): row
+        for row in page.splitlines()
+        if row.startswith("| `")
+    }
     rows["backup"] += rows["snapshots"]
     for line in [
         "init -r other",
@@ -256,3 +261,24 @@ def test_the_reference_lists_every_json_field_of_each_command(cli, saved):
         row = rows[line.split()[0]].replace("costs", "`seconds` `warnings` `requests`")
         found = fields(cli(*line.split(), "--json").json)
         assert {name for name in found if f"`{name}`" not in row} == set(), line
+
+
+def test_a_name_that_is_dated_in_the_future_counts_as_stale(cli, monkeypatch):
+    next_year = time.time_ns() + 365 * 86400 * 10**9
+    with monkeypatch.context() as wrong_clock:
+        wrong_clock.setattr(time, "time_ns", lambda: next_year)
+        cli("backup", "disk")
+    assert cli("snapshots", "--stale", "1d").failed(1, "dated in the future")
+
+
+def test_a_restore_to_a_descriptor_reaches_its_holder(cli, saved):
+    with tempfile.TemporaryFile(dir=".") as file:
+        assert cli("restore", "db", f"/dev/fd/{file.fileno()}").status == 0
+        assert file.read() == CONTENT
+
+
+def test_a_backup_of_a_device_that_is_in_use_warns(cli):
+    with loop_device(Path("disk").absolute()) as device:
+        assert cli("backup", str(device)).err == ""
+        with open(os.open(device, os.O_RDONLY | os.O_EXCL)):
+            assert "is mounted or in use" in cli("backup", str(device)).err

@@ -134,7 +134,7 @@ def test_each_member_follows_its_own_parent(rig, machine):
     machine.volumes = {"vdc": SparseVolume.of(b"added"), "vda": machine.volumes["vda"]}
     machine.volumes["vda"].write(b"new", BLOCK)
     result = rig.backup(machine)
-    assert result.tracking == {"vdc": "there is no parent", "vda": "used"}
+    assert result.tracking == {"vdc": "the parent has no such volume", "vda": "used"}
     changes = {m.name: m.change for m in rig.repo.diff(old, result.snapshot).members}
     assert changes == {"vda": "changed", "vdb": "removed", "vdc": "added"}
     assert rig.repo.verify("disk", against=machine).ok
@@ -194,3 +194,15 @@ def test_a_dry_run_refuses_a_target_whose_directory_is_missing(rig, tmp_path, ta
     rig.backup(SparseVolume.of(b"content"))
     with pytest.raises(VolumeError, match="No such file or directory; check the path"):
         rig.repo.restore("disk", f"{tmp_path}/{target}", dry_run=True)
+
+
+def test_of_two_members_that_shared_a_name_each_follows_its_own_source(rig):
+    volumes = {name: SparseVolume.numbered(2000) for name in ("a", "b", "c")}
+    volumes["b"].write(b"differs", 77 * BLOCK)
+    sources = {name: PlainSource(volume, name) for name, volume in volumes.items()}
+    both = rig.repo.backup([sources["a"], sources["b"]], name="both").snapshot
+    assert rig.repo.verify(both, against=sources["b"]).ok
+    for name, tracking in [("b", "used"), ("c", "the parent has no such volume")]:
+        result = rig.backup(sources[name], name, parent=both, changed=[])
+        assert result.tracking == {"disk": tracking}
+        assert rig.restored(name) == volumes[name].content()

@@ -96,10 +96,11 @@ def test_damage_to_a_pack_is_found_never_restored_and_not_inherited(scene, tmp_p
     name = scene.harm(kind, harm)
     scene.check_that_no_restore_is_wrong(tmp_path)
     for _ in range(2):
-        result = scene.rig.repo.verify(read_data=True)
+        with scene.rig.new_objects("checks/") as records:
+            result = scene.rig.repo.verify(read_data=True)
         assert any(name in problem for problem in result.problems)
         assert scene.snapshot.id in [each.snapshot for each in result.damaged]
-    assert len(scene.rig.memory.names("checks/")) == 1
+    assert records == []  # what is known is not recorded again
     scene.check_that_the_next_backups_are_whole()
 
 
@@ -152,13 +153,13 @@ def test_one_bad_block_is_named_and_only_it_is_stored_again(scene):
     assert rig.repo.verify().ok
     (affected,) = rig.repo.verify(read_data=True).damaged
     assert affected.extents == (Extent(2 * BLOCK, BLOCK),)
-    assert "an earlier verify found damage" in rig.repo.verify().warnings[0]
+    assert rig.repo.verify().damaged == (affected,)
     result = rig.backup(scene.volume, parent=scene.snapshot, changed=[])
     assert (result.tracking["disk"], result.bytes_new) == ("damage was found in the parent", BLOCK)
     assert rig.restored(result.snapshot) == scene.volume.content()
     again = rig.backup(scene.volume, parent=result.snapshot, changed=[])
     assert again.tracking == {"disk": "used"}
-    assert rig.repo.verify(again.snapshot).warnings == ()
+    assert rig.repo.verify(again.snapshot).ok
 
 
 def test_a_bad_blob_that_is_no_longer_needed_is_reported_once(scene):
@@ -248,3 +249,38 @@ def test_a_rescan_stores_again_what_the_parent_lost_though_nobody_verified(rig):
     result = rig.backup(volume, rescan=True)
     assert "is missing, so it is not reused" in result.warnings[0]
     assert rig.restored(result.snapshot) == volume.content()
+
+
+def test_a_restore_that_meets_damage_keeps_the_next_backup_off_it(rig):
+    volume = SparseVolume.numbered(50)
+    rig.backup(volume)
+    rig.memory.flip(rig.memory.names("data/")[0], 20)
+    with pytest.raises(DamageError):
+        rig.restored("disk")
+    assert not rig.repo.verify().ok
+    assert rig.restored(rig.backup(volume).snapshot) == volume.content()
+
+
+def test_a_pack_that_was_put_back_verifies_again(rig):
+    rig.backup(SparseVolume.numbered(50))
+    name = rig.memory.names("data/")[0]
+    rig.memory.flip(name, 20)
+    assert not rig.repo.verify(read_data=True).ok
+    rig.memory.flip(name, 20)
+    assert rig.repo.verify().ok
+
+
+def test_the_loss_of_every_snapshot_is_remarked_on(rig):
+    assert rig.repo.verify().warnings == ()
+    rig.backup(SparseVolume.numbered(5))
+    del rig.memory.objects[rig.memory.names("snapshots/")[0]]
+    assert "data but no snapshot" in rig.repo.verify().warnings[0]
+
+
+def test_a_restore_that_fails_has_not_cut_its_target(rig, tmp_path):
+    rig.backup(SparseVolume.numbered(5))
+    del rig.memory.objects[rig.memory.names("meta/")[0]]
+    (tmp_path / "target").write_bytes(noise(9 * BLOCK))
+    with pytest.raises(DamageError):
+        rig.repo.restore("disk", tmp_path / "target", overwrite=True)
+    assert (tmp_path / "target").read_bytes() == noise(9 * BLOCK)

@@ -141,3 +141,11 @@ def test_a_diff_reads_only_the_nodes_that_differ(rig):
     assert rig.repo.diff(old, new).members[0].bytes_changed == BLOCK
     assert len(rig.store.requests("get", "meta/")) <= 8
     assert rig.store.requests("get", "data/") == []
+
+
+def test_a_long_history_of_small_backups_adds_few_requests_to_a_small_one(rig):
+    for number in range(120):
+        rig.backup(SparseVolume.of(b"%d" % number), f"other {number}")
+    rig.store.log.clear()
+    rig.backup(SparseVolume.numbered(4 * MIB // BLOCK))
+    assert 0 < len(rig.store.requests("get", "index/")) <= 16

@@ -7,12 +7,7 @@ import os
 import shutil
 import subprocess
 
-import pytest
-
-
-def unavailable(reason):
-    """CI must not go green by skipping."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+from tests.support.programs import unavailable
 
 
 def _as_root(*command):

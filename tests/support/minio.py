@@ -14,6 +14,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from tests.support.programs import require
+
 ACCESS_KEY = "blockhaul-test"
 SECRET_KEY = "blockhaul-test-secret"
 REGION = "us-east-1"
@@ -69,9 +71,8 @@ def free_port():
 @contextlib.contextmanager
 def run_minio(folder, region=REGION):
     """Serves HTTPS if `folder`/certs holds public.crt and private.key."""
+    require("minio")
     program = shutil.which("minio")
-    if program is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("minio is not on PATH")
     certificate = folder / "certs" / "public.crt"
     ca_bundle = certificate if certificate.exists() else None
     environment = {

@@ -16,6 +16,7 @@ from blockhaul.engine.tracking import check_changes
 from blockhaul.engine.verify import VerifyResult, verify
 from blockhaul.engine.verify_packs import Share
 from blockhaul.repository.block_reader import SnapshotVolume
+from blockhaul.repository.checks import recording_damage
 from blockhaul.repository.compression import Compression
 from blockhaul.repository.config import DEFAULT_BLOCK_SIZE
 from blockhaul.repository.map_reader import MapReader, NodeReader
@@ -198,7 +199,7 @@ class Repository:
         A target that exists needs `overwrite`, and is changed only where it differs.
         """
         rules = TargetRules(overwrite, force_in_use, dry_run)
-        with self._job(budget, observer) as repo:
+        with self._job(budget, observer) as repo, recording_damage(repo):
             return restore(repo, _spelled(snapshot), target, member, rules)
 
     def snapshots(

@@ -25,6 +25,8 @@ from blockhaul.cli.output import print_json, print_lines, say
 from blockhaul.cli.secrets import get_secret
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE, FAILED
 
+_CLOCK_SLACK = 900
+
 
 def init(arguments: Namespace) -> int:
     with connect(arguments) as repository:
@@ -138,7 +140,11 @@ def snapshots(arguments: Namespace) -> int:
         say("there are no snapshots" + (f" named {arguments.name}" if arguments.name else ""))
     if arguments.stale is not None:
         newest = {snapshot.name: snapshot for snapshot in found}.values()
-        found = [each for each in newest if each.time.timestamp() < time.time() - arguments.stale]
+        ages = {each: time.time() - each.time.timestamp() for each in newest}
+        # Later snapshots are dated after it, so such a time would hide that backups have stopped.
+        for each in (each for each, age in ages.items() if age < -_CLOCK_SLACK):
+            say(f"warning: {each.name} is dated in the future, so its age is unknown; check clocks")
+        found = [each for each, age in ages.items() if not -_CLOCK_SLACK <= age <= arguments.stale]
         found.sort(key=lambda each: each.time)
         status = FAILED if found or (arguments.name and not newest) else DONE
     if arguments.json:
@@ -183,7 +189,7 @@ def verify(arguments: Namespace) -> int:
     if arguments.json:
         print_json(documents.verify_document(result))
     else:
-        reports.print_verify(result)
+        reports.print_verify(result, arguments.against)
     return DONE if result.ok else DAMAGE_FOUND
 
 

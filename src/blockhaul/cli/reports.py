@@ -126,14 +126,15 @@ def print_stats(stats: Stats) -> None:
     )
 
 
-def print_verify(result: VerifyResult) -> None:
+def print_verify(result: VerifyResult, against: str | None) -> None:
     print_lines(*_shortened([f"problem: {problem}" for problem in result.problems]))
     for affected in result.damaged:
         _print_affected(affected, "depends on damaged data")
     for affected in result.differing:
         _print_affected(affected, "differs from the source")
     scope = f"{counted(result.snapshots, 'snapshot')} and {counted(result.packs, 'pack')}"
-    read = f"read {result.packs_read:,} back" if result.packs_read else "read no data"
+    read = f"read {result.packs_read:,} back" if result.packs_read else "read no pack back"
+    read += f", compared with {against}" if against else ""
     verdict = "no damage found" if result.ok else counted(len(result.problems), "problem")
     print_lines(f"checked {scope}, {read}: {verdict}")
     if result.damaged:

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from blockhaul.engine.backup_volume import Run, backup_volume
-from blockhaul.engine.catalog import Snapshot, describe, find_snapshot
+from blockhaul.engine.catalog import Snapshot, describe, find_snapshot, match_member
 from blockhaul.engine.damage import DamageTracer
 from blockhaul.engine.dedupe import Dedupe
-from blockhaul.engine.instant import Hooks, capture_all
+from blockhaul.engine.instant import Hooks, Instant, capture_all
 from blockhaul.engine.names import check_name, check_tags, check_utf8
 from blockhaul.engine.tracking import TRACKING_USED, dirty_runs
 from blockhaul.repository.checks import read_damage
@@ -22,14 +22,14 @@ from blockhaul.repository.map_reader import MapReader, NodeReader
 from blockhaul.repository.pack_writer import PackWriter
 from blockhaul.repository.prunes import look
 from blockhaul.repository.repo import Repo
-from blockhaul.repository.snapshots import VOLUME, Member, SnapshotRecord, StoredSnapshot
+from blockhaul.repository.snapshots import Member, SnapshotRecord, StoredSnapshot
 from blockhaul.runtime.buffers import MIB, BufferPool
 from blockhaul.runtime.errors import BlockhaulError, DamageError, UsageError
 from blockhaul.runtime.job import Requests
 from blockhaul.runtime.pool import Pool
 from blockhaul.runtime.text import host_name
 from blockhaul.volumes.base import Extent
-from blockhaul.volumes.source import Capture, CapturedVolume, Request, Source, UntrackedError
+from blockhaul.volumes.source import CapturedVolume, Request, Source, UntrackedError
 
 _META_PACK_SIZE = 2 * MIB
 _WAITS = ("read", "upload")
@@ -102,7 +102,7 @@ def backup(repo: Repo, sources: Sequence[Source], options: BackupOptions) -> Bac
         lease = stack.enter_context(take_lease(repo, name, time.time_ns(), chosen))
         _warn_of_surprises(repo, lease, source)
         with _start_run(repo, lease, options) as run:
-            done = [_backup_member(run, volume, capture, options) for volume in capture.volumes]
+            done = [_backup_member(run, capture, origin, options) for origin in capture.volumes]
             hooks.release()
         record = SnapshotRecord(
             name=name,
@@ -186,20 +186,21 @@ def _start_run(repo: Repo, lease: Lease, options: BackupOptions) -> Iterator[Run
 
 
 def _backup_member(
-    run: Run, captured: CapturedVolume, capture: Capture, options: BackupOptions
+    run: Run, capture: Instant, origin: str, options: BackupOptions
 ) -> tuple[Member, str]:
-    repo = run.repo
+    repo, captured, alone = run.repo, capture.volumes[origin], len(capture.volumes) == 1
     unreadable: list[DamageError] = []
-    old = _parent_member(run.lease.parent, captured.name, alone=len(capture.volumes) == 1)
+    old = run.lease.parent and match_member(run.lease.parent, captured.name, origin, alone=alone)
     block_size = options.block_size or (old or repo.config).block_size
     parent = None
     if old and old.block_size == block_size:
         parent = MapReader(NodeReader(repo, lambda _, error: unreadable.append(error)), old)
     try:
         if parent is None:
-            raise UntrackedError("the block size has changed" if old else "there is no parent")
+            missing = "the parent has no such volume" if run.lease.parent else "there is no parent"
+            raise UntrackedError("the block size has changed" if old else missing)
         dirty = dirty_runs(repo, captured.volume, parent, _changes(run, captured, parent, options))
-        member = backup_volume(run, captured, block_size, parent, dirty)
+        member = backup_volume(run, captured, origin, block_size, parent, dirty)
         if not unreadable:
             return member, TRACKING_USED
         reason = "the parent's map is damaged"
@@ -208,7 +209,7 @@ def _backup_member(
     expected = options.changed is not None or (old and (captured.changes_since or old.token))
     if expected and not options.rescan:
         repo.job.warn(f"reading all of {captured.name}, because {reason}")
-    member = backup_volume(run, captured, block_size, parent, None)
+    member = backup_volume(run, captured, origin, block_size, parent, None)
     if unreadable:
         repo.job.warn(f"{unreadable[0]}. This snapshot does not need it; run `blockhaul verify`")
     return member, reason
@@ -231,13 +232,6 @@ def _changes(
     if run.damage and is_news and any(DamageTracer(run.repo, run.damage).extents(parent.member)):
         raise UntrackedError("damage was found in the parent")
     return changes
-
-
-def _parent_member(parent: StoredSnapshot | None, name: str, *, alone: bool) -> Member | None:
-    members = [m for m in parent.record.members if m.kind == VOLUME] if parent else []
-    if alone and len(members) == 1:
-        return members[0]
-    return next((member for member in members if member.name == name), None)
 
 
 def _bottleneck(stages: Mapping[str, float]) -> str:

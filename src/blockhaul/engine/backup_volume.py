@@ -49,13 +49,14 @@ class Run:
 def backup_volume(
     run: Run,
     captured: CapturedVolume,
+    origin: str,
     block_size: int,
     parent: MapReader | None,
     dirty: Sequence[range] | None,
 ) -> Member:
     """Read the `dirty` blocks and take the rest from `parent`. If `dirty` is None, read all."""
     repo, volume = run.repo, captured.volume
-    member = _member(repo, captured, block_size, 0, None)
+    member = _member(repo, captured, origin, block_size, 0, None)
     inherited = parent.member if parent and dirty is not None else None
     blocks = inherited.blocks if inherited else 0
     if dirty is None:
@@ -75,15 +76,17 @@ def backup_volume(
             for leaf, children in unit:
                 blocks += len(children) - (len(leaf.old_children) if inherited else 0)
                 writer.set_leaf(leaf.number, children, leaf.old)
-        return _member(repo, captured, block_size, blocks, writer.finish())
+        return _member(repo, captured, origin, block_size, blocks, writer.finish())
 
 
 def _member(
-    repo: Repo, captured: CapturedVolume, block_size: int, blocks: int, top: Ref | None
+    repo: Repo, captured: CapturedVolume, origin: str, block_size: int, blocks: int, top: Ref | None
 ) -> Member:
     size = captured.volume.size
     root = root_id(repo.keyring, size, block_size, top)
-    return Member(captured.name, VOLUME, size, block_size, blocks, root, top, captured.token)
+    return Member(
+        captured.name, VOLUME, size, block_size, blocks, root, top, captured.token, origin
+    )
 
 
 class _Worker:

@@ -108,6 +108,19 @@ def find_member(snapshot: StoredSnapshot, name: str | None) -> stored.Member:
     return fitting[0]
 
 
+def match_member(
+    snapshot: StoredSnapshot, name: str, origin: str, *, alone: bool
+) -> stored.Member | None:
+    """The member that holds an earlier state of a volume. `alone` if no other is backed up."""
+    members = [member for member in snapshot.record.members if member.kind == stored.VOLUME]
+    if alone and len(members) == 1:
+        return members[0]
+    by_name = {member.name: member for member in members}
+    # Where members shared a name, they were numbered in the order given, and a name proves nothing.
+    named = None if f"{name}.2" in by_name else by_name.get(name)
+    return next((member for member in members if member.origin == origin), named)
+
+
 def _keys_of_name(repo: Repo, name: str) -> Iterator[SnapshotKey]:
     """A name that has no snapshots may be a source that was backed up from here."""
     for spelling in names_for(name):

@@ -1,9 +1,11 @@
 """Finding blocks that are stored already, in this run or through the index, and indexing ours."""
 
+import bisect
 import heapq
 import math
 import threading
 from collections.abc import Iterable
+from itertools import accumulate
 
 from blockhaul.repository.blobs import BlobId, Ref
 from blockhaul.repository.checks import Damage
@@ -23,7 +25,7 @@ _MOST_INDEX_FILES = 4096  # the largest; what the rest hold is found through sec
 
 # What the index costs to open, in bytes of new data that make it worth while.
 _PRICE_OF_LISTING = MIB
-_PRICE_PER_FILE = 16 * KIB
+_PRICE_PER_FILE = 256 * KIB
 _PRICE_PER_HINT = 128
 
 
@@ -37,6 +39,7 @@ class Dedupe:
         self._lock = threading.Lock()
         self._sample = IndexSample(repo, repo.job.budget.index_bytes)
         self._files: list[IndexFile] | None = None
+        self._opened = 0
         self._new_bytes = 0
         self._price: float = _PRICE_OF_LISTING
         self._packs = PackReader(repo, DATA)
@@ -45,16 +48,18 @@ class Dedupe:
         self.run: dict[BlobId, Ref] = {}
 
     def expect(self, new_bytes: int) -> None:
-        """Open the index now if this much new data will pay for it."""
+        """Open as many index files as this much new data pays for, the largest first."""
         with self._lock:
             if self._files is None:
                 self._files = self._list_files()
-                hints = sum(file.count for file in self._files)
-                hints = min(hints, self._repo.job.budget.index_bytes // HINT_SIZE)
-                self._price = len(self._files) * _PRICE_PER_FILE + hints * _PRICE_PER_HINT
-            if new_bytes >= self._price:
-                self._sample.load(self._files)
-                self._files, self._price = [], math.inf
+            most_hints = self._repo.job.budget.index_bytes // HINT_SIZE
+            hints = (min(sum_, most_hints) for sum_ in accumulate(f.count for f in self._files))
+            prices = [n * _PRICE_PER_FILE + h * _PRICE_PER_HINT for n, h in enumerate(hints, 1)]
+            paid = max(self._opened, bisect.bisect_right(prices, new_bytes))
+            self._sample.load(self._files[self._opened : paid])
+            self._opened, self._price = paid, math.inf
+            if paid < len(prices):  # many small files are opened in few steps
+                self._price = max(prices[paid], 2 * new_bytes if paid else 0)
 
     def note_new(self, size: int) -> None:
         self._new_bytes += size  # a lost update would only open the index a block later

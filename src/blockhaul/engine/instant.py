@@ -1,11 +1,11 @@
 """Taking a backup's sources at one instant, between the user's pre-command and post-command."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from blockhaul.engine.names import check_members
-from blockhaul.runtime.errors import BlockhaulError
+from blockhaul.runtime.errors import BlockhaulError, UsageError
 from blockhaul.volumes.source import Capture, CapturedVolume, Request, Source
 
 
@@ -49,33 +49,43 @@ class Hooks:
             )
 
 
+@dataclass(frozen=True)
+class Instant:
+    """All sources of a backup, with a name of its own for each volume."""
+
+    volumes: Mapping[str, CapturedVolume]  # by origin
+    attachments: Mapping[str, bytes]
+    frozen: bool
+
+
+def origin_of(source: Source, volume: CapturedVolume) -> str:
+    return f"{source.identity}#{volume.name}"
+
+
 @contextlib.contextmanager
-def capture_all(sources: Sequence[Source], request: Request, hooks: Hooks) -> Iterator[Capture]:
+def capture_all(sources: Sequence[Source], request: Request, hooks: Hooks) -> Iterator[Instant]:
     """Leave the context without an exception only once the snapshot is committed."""
     with contextlib.ExitStack() as stack:
         for source in sources:
             stack.enter_context(source.claim(request))
-        captures = stack.enter_context(contextlib.ExitStack())
         with hooks.run():  # ends before the captures do, whose cleaning up may be slow
-            capture = _join([captures.enter_context(each.capture(request)) for each in sources])
-            if capture.held:
+            captures = [stack.enter_context(source.capture(request)) for source in sources]
+            if all(capture.held for capture in captures):
                 hooks.release()
-            yield capture
+            yield _join(sources, captures)
 
 
-def _join(captures: Sequence[Capture]) -> Capture:
+def _join(sources: Sequence[Source], captures: Sequence[Capture]) -> Instant:
     volumes: dict[str, CapturedVolume] = {}
-    for volume in (volume for capture in captures for volume in capture.volumes):
-        name, copy = volume.name, 1
-        while name in volumes:
-            copy += 1
-            name = f"{volume.name}.{copy}"
-        volumes[name] = replace(volume, name=name)
+    for source, capture in zip(sources, captures, strict=True):
+        for volume in capture.volumes:
+            if (origin := origin_of(source, volume)) in volumes:
+                raise UsageError(f"{source.identity} has two volumes named {volume.name}")
+            name, copy, taken = volume.name, 1, {each.name for each in volumes.values()}
+            while name in taken:
+                copy += 1
+                name = f"{volume.name}.{copy}"
+            volumes[origin] = replace(volume, name=name)
     attachments = [item for capture in captures for item in capture.attachments.items()]
     check_members(list(volumes.values()), attachments)
-    return Capture(
-        list(volumes.values()),
-        dict(attachments),
-        held=all(capture.held for capture in captures),
-        frozen=all(capture.frozen for capture in captures),
-    )
+    return Instant(volumes, dict(attachments), all(capture.frozen for capture in captures))

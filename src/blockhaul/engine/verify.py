@@ -4,9 +4,10 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from blockhaul.engine.catalog import find_member, find_snapshot, list_snapshots
+from blockhaul.engine.catalog import find_member, find_snapshot, list_snapshots, match_member
 from blockhaul.engine.compare import compare
 from blockhaul.engine.damage import DamageTracer
+from blockhaul.engine.instant import origin_of
 from blockhaul.engine.keys import list_keys
 from blockhaul.engine.runs import cut, extents_of
 from blockhaul.engine.verify_packs import Needs, Share, check_packs
@@ -90,6 +91,8 @@ def verify(
         wanted = against.identity
     if wanted is None:
         snapshots = list_snapshots(repo, None, findings.bad_snapshot)
+        if not (snapshots or findings.unreadable) and any(repo.store.list(f"{DATA}/")):
+            job.warn("there is data but no snapshot; unless every backup failed, they were deleted")
         _check_keys_and_index(repo, findings, read=share is not None)
     else:
         snapshots = [find_snapshot(repo, wanted)]
@@ -99,20 +102,21 @@ def verify(
     packs_read = 0
     for area in (META, DATA):
         to_read = share.choose(needs[area].ordinals) if share else set()
+        # A check that reads less than an earlier one must not pass for a clean bill of health.
+        suspects = _suspects(needs[area], known) if area == DATA else set()  # nodes are always read
+        if not repo.keyring.write_only:
+            to_read |= suspects
+        elif suspects:
+            findings.report("damage was found earlier; verify with a full key to see its extent")
         check_packs(repo, area, needs[area], to_read, known, findings.locations, findings.report)
         packs_read += len(to_read)
-        if area == DATA:  # nodes are always read
-            _recall_damage(repo, needs[area], known, to_read | findings.locations.packs)
     if findings.locations and _any_pruned(repo, snapshots):
         return verify(repo, wanted, share, against, member)  # what it alone needed is rightly gone
     try:
         record_damage(repo, findings.locations, known)
     except StoreError as error:
         job.warn(f"the damage is not recorded, so new backups may still build on it: {error}")
-    differing = list(_compare(repo, nodes, snapshots[0], against, member)) if against else []
-    for each in differing:
-        size = sum(extent.length for extent in each.extents)
-        findings.report(f"{each.member} differs from the source in {size} bytes")
+    differing = list(_compare(nodes, snapshots[0], against, member, findings)) if against else []
     return VerifyResult(
         snapshots=len(snapshots) + len(findings.unreadable),
         packs=sum(len(each.ordinals) for each in needs.values()),
@@ -132,14 +136,13 @@ def _any_pruned(repo: Repo, snapshots: Iterable[StoredSnapshot]) -> bool:
     return not all(now.counts(each.key.id, each.key.number) for each in snapshots)
 
 
-def _recall_damage(repo: Repo, needs: Needs, known: Damage, judged: set[PackId]) -> None:
-    """A check that reads less than an earlier one must not pass for a clean bill of health."""
-    for pack in known.blobs.keys() - judged:
-        if any(needs.ordinals.get(pack, 0) >> ordinal & 1 for ordinal in known.blobs[pack]):
-            repo.job.warn(
-                "an earlier verify found damage in data that is needed and was not read this "
-                "time; run `blockhaul verify --read-data` to see what it affects"
-            )
+def _suspects(needs: Needs, known: Damage) -> set[PackId]:
+    """Packs with needed blobs that were found bad before. They may have been put back since."""
+    return {
+        pack
+        for pack, needed in needs.ordinals.items()
+        if pack in known.packs or any(needed >> n & 1 for n in known.blobs.get(pack, ()))
+    }
 
 
 def _find_needs(nodes: NodeReader, snapshots: Iterable[StoredSnapshot]) -> dict[str, Needs]:
@@ -171,19 +174,31 @@ def _affected(repo: Repo, snapshots: Iterable[StoredSnapshot], bad: Damage) -> I
 
 
 def _compare(
-    repo: Repo, nodes: NodeReader, snapshot: StoredSnapshot, source: Source, name: str | None
+    nodes: NodeReader,
+    snapshot: StoredSnapshot,
+    source: Source,
+    name: str | None,
+    findings: _Findings,
 ) -> Iterator[Affected]:
+    repo = nodes.repo
     request = Request(None, repo.job.warn, sleep=repo.job.sleep)
     with source.claim(request), source.capture(request) as capture:
         for captured in capture.volumes:
-            alone = len(snapshot.record.members) == 1
-            member = find_member(snapshot, name or (None if alone else captured.name))
+            origin, alone = origin_of(source, captured), len(capture.volumes) == 1
+            match = None if name else match_member(snapshot, captured.name, origin, alone=alone)
+            member = match or find_member(snapshot, name or (None if alone else captured.name))
             volume = captured.volume
             repo.job.begin(member.name, volume.data_size())
             with compare(repo, volume, MapReader(nodes, member)) as differences:
                 runs = (range(number, number + 1) for number, _ in differences)
                 extents = list(extents_of(runs, member.block_size, min(member.size, volume.size)))
+            if size := sum(extent.length for extent in extents):
+                findings.report(f"{member.name} differs from the source in {size} bytes")
             if volume.size != member.size:
+                findings.report(
+                    f"{member.name} has {member.size} bytes and the source has {volume.size}"
+                    + ("" if size else "; up to the smaller size they are equal")
+                )
                 extents.append(
                     Extent(min(member.size, volume.size), abs(volume.size - member.size))
                 )

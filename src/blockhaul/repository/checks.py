@@ -1,9 +1,10 @@
-"""The `checks/damage/` objects: locations that `verify` found bad, which no backup reuses."""
+"""The `checks/damage/` objects: locations that were found bad, which no backup reuses."""
 
+import contextlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import msgspec
 from blake3 import blake3
@@ -11,7 +12,9 @@ from blake3 import blake3
 from blockhaul.repository.blobs import Ref
 from blockhaul.repository.keyring import PackId
 from blockhaul.repository.repo import Repo
-from blockhaul.runtime.errors import DamageError, ObjectMissingError
+from blockhaul.runtime.errors import DamageError, ObjectMissingError, StoreError
+from blockhaul.runtime.job import Job
+from blockhaul.stores.retrying import ONE_ATTEMPT
 
 _PREFIX = "checks/damage/"
 _NAME = re.compile(_PREFIX + "[0-9a-f]{32}")
@@ -58,6 +61,21 @@ def read_damage(repo: Repo, on_unreadable: Callable[[DamageError], None]) -> Dam
     if names:
         damage.digest = blake3("".join(names).encode()).digest()
     return damage
+
+
+@contextlib.contextmanager
+def recording_damage(repo: Repo) -> Iterator[None]:
+    """Keeps later backups off a pack that a reader stumbles on, if the store takes the record."""
+    try:
+        yield
+    except DamageError as error:
+        if error.pack is not None:
+            found = Damage()
+            found.packs.add(PackId(error.pack))
+            with contextlib.suppress(StoreError):
+                afresh = repo.for_job(Job(), ONE_ATTEMPT)  # the reader's job has stopped
+                record_damage(afresh, found, read_damage(afresh, lambda _: None))
+        raise
 
 
 def record_damage(repo: Repo, found: Damage, known: Damage) -> None:

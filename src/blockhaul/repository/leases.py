@@ -19,11 +19,10 @@ from blockhaul.repository.snapshots import (
 from blockhaul.runtime.errors import BlockhaulError, DamageError
 from blockhaul.runtime.job import Job
 from blockhaul.runtime.text import host_name
-from blockhaul.stores.retrying import RetryPolicy
+from blockhaul.stores.retrying import ONE_ATTEMPT
 
 _MOST_STARTS = 10
 _TICK = 1000  # nanoseconds; users see times to the microsecond
-_ONE_ATTEMPT = RetryPolicy(faults=0, throttling=0)
 
 
 class LeaseRecord(msgspec.Struct, frozen=True):
@@ -73,7 +72,7 @@ class Lease:
         """Spare prunes the wait. If this fails, one of them will do it."""
         if not self._ending:
             with contextlib.suppress(BlockhaulError):
-                self._repo.for_job(Job(), _ONE_ATTEMPT).claim(self.key.object_name, Fence())
+                self._repo.for_job(Job(), ONE_ATTEMPT).claim(self.key.object_name, Fence())
 
 
 @contextlib.contextmanager

@@ -93,6 +93,7 @@ class PackReader:
         else:
             raise _restless(layout.name)
         for ref, cause in pending.items():
+            cause.pack = pack
             on_damage(ref, cause)
 
     def _try(self, layout: Layout, pending: dict[Ref, DamageError], visit: Visit) -> None:

@@ -46,6 +46,7 @@ class Member(msgspec.Struct, frozen=True):
     root: BlobId
     top: Ref | None
     token: str | None
+    origin: str = ""  # which volume of which source it is; its name may have had to change
 
     @property
     def data_size(self) -> int:

@@ -36,6 +36,9 @@ class NoSnapshotError(BlockhaulError):
 class DamageError(BlockhaulError):
     """The store answered, and an object is missing or is not what was written."""
 
+    pack: bytes | None = None
+    """The id of the pack, if the damage lies in one."""
+
 
 class VolumeError(BlockhaulError):
     """A source or a target cannot be opened, read or written."""

@@ -31,6 +31,9 @@ class RetryPolicy:
     """While no connection was ever made: that is more often a wrong address than an outage."""
 
 
+ONE_ATTEMPT = RetryPolicy(faults=0, throttling=0)
+
+
 class RetryingStore(StoreWrapper):
     def __init__(
         self,

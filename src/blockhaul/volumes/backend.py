@@ -18,7 +18,7 @@ class TargetRules:
 
 @dataclass
 class Target:
-    """A volume to restore to. Unless it `keeps_tail` or this is a dry run, it has the new size."""
+    """A volume to restore to. Except in a dry run it is large enough, and may be cut later."""
 
     volume: WritableVolume | None  # None for one that a dry run would create
     is_new: bool  # it reads as zeros, and is discarded unless the restore succeeds

@@ -155,6 +155,11 @@ class FileSource(Source):
 
     @contextlib.contextmanager
     def capture(self, request: Request) -> Iterator[Capture]:
+        if not self.is_file and self._is_in_use():
+            request.warn(
+                f"{self._label} is mounted or in use. Unless it is frozen or read-only, its backup "
+                "may miss recent writes and mix old and new data; back up a snapshot of it"
+            )
         with explained(f"open {self._label}"):
             file = DiskFile(os.open(self._path, os.O_RDONLY))
         with contextlib.closing(file):
@@ -170,6 +175,13 @@ class FileSource(Source):
                     f"{self._label} changed while it was read, so the snapshot may mix old and "
                     "new data; stop its writer, or use a snapshot of it, and back up again"
                 )
+
+    def _is_in_use(self) -> bool:
+        try:
+            os.close(os.open(self._path, os.O_RDONLY | os.O_EXCL))
+        except OSError as error:
+            return error.errno == errno.EBUSY
+        return False
 
     def _refuse_other_kinds(self, mode: int) -> None:
         if not (stat.S_ISREG(mode) or stat.S_ISBLK(mode)):

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import re
 import stat
 import struct
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from blockhaul.volumes.backend import Target, TargetRules
 from blockhaul.volumes.file import FileVolume, explained
 
 _FLOCK = struct.Struct("hhqqi4x")
+_DESCRIPTORS = re.compile(r"/proc/.*/fd")
 _DEVICES = Path("/dev")
 
 
@@ -59,7 +61,10 @@ def check_directory(path: Path, rules: TargetRules) -> None:
 def open_target(path: Path, size: int, rules: TargetRules) -> Iterator[Target]:
     """If the context ends without an exception, the target is durable under its name."""
     status = status_of(path)
-    if status is None or (stat.S_ISREG(status.st_mode) and not (status.st_size or rules.overwrite)):
+    is_empty = bool(status and stat.S_ISREG(status.st_mode) and not status.st_size)
+    if status and is_empty and _DESCRIPTORS.fullmatch(os.path.realpath(path.parent)):
+        opener = _reopen(path, size, status, rules)  # its holder would not see a replacement
+    elif status is None or (is_empty and not rules.overwrite):
         opener = _create(path, size, status, rules)
     elif not (stat.S_ISREG(status.st_mode) or stat.S_ISBLK(status.st_mode)):
         raise VolumeError(f"{path_text(path)} is no file or block device; choose another target")
@@ -123,12 +128,15 @@ def _reopen(path: Path, size: int, status: os.stat_result, rules: TargetRules) -
                 raise VolumeError(f"{label} is read-only; make it writable, or choose another")
             if not rules.force_in_use:
                 _refuse_if_in_use(file.fd, label, lock=not rules.dry_run)
-            if not (is_device or rules.dry_run):
+            if not (is_device or rules.dry_run) and status.st_size < size:
                 os.ftruncate(file.fd, size)
             volume = FileVolume(file, label)
         if is_device:
             check_fits(label, volume.size, size)
         yield Target(volume, is_new=False, keeps_tail=is_device)
+        if not (is_device or rules.dry_run):
+            with explained(f"shorten {label}"):
+                os.ftruncate(file.fd, size)  # last, so that a restore that fails has not cut it
         if not rules.dry_run:
             volume.flush()
 
