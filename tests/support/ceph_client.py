@@ -39,15 +39,12 @@ class Client:
             if not name:
                 return getattr(rbd.RBD(), method)(place, *arguments, **options)
             if path in self.held:
-                return self.use(place, self.held[path], method, arguments)
+                return self.use(self.held[path], method, arguments)
             with rbd.Image(place, name) as image:
-                return self.use(place, image, method, arguments)
+                return self.use(image, method, arguments)
 
     @staticmethod
-    def use(place, image, method, arguments):
-        if method == "write_object":  # past librbd and the object map
-            number, data = arguments
-            return place.write(f"{image.block_name_prefix()}.{number:016x}", data)
+    def use(image, method, arguments):
         result = getattr(image, method)(*arguments)
         image.flush()
         return list(result) if method in ("list_snaps", "watchers_list") else result

@@ -1,5 +1,4 @@
 import itertools
-import os
 
 import pytest
 
@@ -13,13 +12,6 @@ from tests.support.volumes import noise
 _NUMBERS = itertools.count()
 
 
-@pytest.fixture(autouse=True)
-def no_other_cluster(monkeypatch, tmp_path):
-    for name in [name for name in os.environ if name.startswith("CEPH_")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("CEPH_CONF", str(tmp_path / "absent.conf"))
-
-
 @pytest.fixture(scope="package")
 def running_ceph(tmp_path_factory):
     require(*PROGRAMS)
@@ -28,7 +20,7 @@ def running_ceph(tmp_path_factory):
 
 
 @pytest.fixture
-def ceph(running_ceph, no_other_cluster, monkeypatch):
+def ceph(running_ceph, isolated_environment, monkeypatch):
     monkeypatch.setenv("CEPH_CONF", str(running_ceph.conf))
     return running_ceph
 

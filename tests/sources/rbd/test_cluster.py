@@ -20,6 +20,18 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ceph")]
 
 OURS, THEIRS = Request("a" * 16, pytest.fail), Request("b" * 16, pytest.fail)
 
+_KILLED_WITH_THE_LOCK = """
+import os, sys
+from blockhaul.cli.main import main
+from blockhaul.volumes.rbd.image import Image
+create = Image.create_snapshot
+def die(*arguments):
+    create(*arguments)
+    os.kill(os.getpid(), 9)
+Image.create_snapshot = die
+main(sys.argv[1:])
+"""
+
 
 @pytest.fixture
 def many_hosts(monkeypatch):
@@ -198,4 +210,19 @@ def test_runs_that_are_all_killed_do_not_pile_snapshots_up(site, volume):
         killed = site.command("backup", volume.disk.locator, python=python)
         assert killed.returncode == -signal.SIGKILL, killed.stderr
     assert (volume.disk.leftovers()[0], len(volume.disk.leftovers())) == (base, 2)
-    assert not volume.disk.call("watchers_list")[1:]
+    assert len(volume.disk.call("watchers_list")) == 1  # the client that asks
+
+
+def test_a_run_straight_after_one_was_killed_with_the_images_lock_works(site, volume):
+    site.backup(volume)
+    killed = site.command("backup", volume.disk.locator, python=("-c", _KILLED_WITH_THE_LOCK))
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    assert tracking(site.backup(volume)) == "used"
+    assert len(volume.disk.leftovers()) == 1
+
+
+def test_an_image_of_the_old_format_is_refused(site, ceph):
+    create = ["rbd", "create", "--image-format", "1", "--size", "1", "rbd/old"]
+    ceph.run("env", "RBD_FORCE_ALLOW_V1=1", *create)
+    with pytest.raises(VolumeError, match="old format 1"):
+        site.repo.backup("rbd:rbd/old")

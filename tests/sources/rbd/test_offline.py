@@ -54,8 +54,9 @@ def test_a_missing_library_names_its_package(site, monkeypatch):
         site.repo.backup("rbd:p/i")
 
 
-def test_a_missing_configuration_is_named(site):
+def test_a_missing_configuration_is_named(site, monkeypatch, tmp_path):
     require("rbd")
+    monkeypatch.setenv("CEPH_CONF", str(tmp_path / "absent.conf"))
     with pytest.raises(VolumeError, match=r"cannot read .*absent\.conf"):
         site.repo.backup("rbd:p/i")
 

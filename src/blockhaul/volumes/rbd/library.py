@@ -1,6 +1,6 @@
 """The C functions of librados and librbd that are used. They are loaded at the first connection.
 
-Only buffers are passed, and every call releases the GIL.
+Every call releases the GIL.
 """
 
 import errno

@@ -1,7 +1,7 @@
 """An image as a source. Unless the user names a snapshot, it keeps one of its own for each owner.
 
 The image is open for writing only while a snapshot is taken or removed. So a backup does not make
-it look in use, and a killed one leaves no watch or lock that the next must wait out.
+it look in use, and a killed one seldom leaves a lock that the next must wait out.
 """
 
 import contextlib
