@@ -1,5 +1,6 @@
 """Image files as sources and targets, tracking aside."""
 
+import contextlib
 import os
 import signal
 import time
@@ -10,6 +11,7 @@ import pytest
 from blockhaul import StoreError, UsageError, VolumeError, open_source
 from blockhaul.runtime.buffers import KIB, MIB
 from blockhaul.volumes.file import file_identity
+from blockhaul.volumes.qemu.image_tools import qemu_nbd
 from tests.sources.contract import BLOCK, Mirrored, tracking
 from tests.sources.image.images import Qcow2, content_of, qemu
 from tests.support.programs import require
@@ -115,10 +117,23 @@ def test_no_server_outlives_a_kill_and_the_bitmap_survives(site, folder, command
     arguments = [wanted, "--overwrite"] if command == "restore" else []
     killed = site.command(command, *arguments, disk.locator, python=("-c", _KILLED_IN, moment))
     assert killed.returncode == -signal.SIGKILL, killed.stderr
+    deadline = time.monotonic() + 60
     while users_of(str(disk.path)):
+        assert time.monotonic() < deadline
         time.sleep(0.01)
     assert tracking(site.backup(volume)) == "used"
     assert len(disk.leftovers()) == 2
+
+
+def test_a_server_that_misses_a_signal_is_asked_again(folder, monkeypatch):
+    script = f"trap 'trap - TERM' TERM; touch {folder}/ready; while :; do sleep 0.01; done"
+    (folder / "qemu-nbd").write_text(f"#!/bin/sh\n{script}\n")
+    (folder / "qemu-nbd").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+    with contextlib.suppress(VolumeError), qemu_nbd("serve", []):
+        while not (folder / "ready").exists():
+            time.sleep(0.01)
+    assert not users_of(f"{folder}/qemu-nbd")
 
 
 def test_a_killed_restore_leaves_no_image(site, snapshot, folder):

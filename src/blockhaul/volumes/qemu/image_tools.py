@@ -21,14 +21,18 @@ from blockhaul.volumes.file import explained
 _PATIENCE = 600  # seconds; closing an image syncs it
 _SECRETS = ("BLOCKHAUL_", "AWS_")
 
-# The listening socket comes as stdout, and goes to qemu-nbd by socket activation. When stdin
-# closes, as it does however we end, the shell asks qemu-nbd to stop.
+# The listening socket comes as stdout, and goes to qemu-nbd by socket activation. A line on stdin
+# asks qemu-nbd to stop. It forgets a signal that comes while it starts, so once stdin is closed,
+# as it is however we end, the shell keeps asking.
 _SERVER = """
 exec 3>&1 4<&0 1>&2 </dev/null
 sh -c 'LISTEN_PID=$$ LISTEN_FDS=1 exec "$@"' sh "$@" 4<&- &
 server=$!
 exec 3>&-
-{ read -r _ <&4; kill $server; } &
+{
+    while read -r _ <&4; do kill $server; done
+    while kill $server 2>/dev/null; do sleep 0.1; done
+} &
 watcher=$!
 wait $server
 status=$?
@@ -140,10 +144,12 @@ class _Child:
         self._log.close()
 
     def _has_ended(self) -> bool:
-        if self._process.stdin:
-            self._process.stdin.close()
         poll = select.poll()
         poll.register(self._life, select.POLLIN)
+        if (stdin := self._process.stdin) and not stdin.closed:
+            with stdin, contextlib.suppress(BrokenPipeError):
+                os.write(stdin.fileno(), b"\n")
+                poll.poll(500)
         self._is_stuck = self._is_stuck or not poll.poll(_PATIENCE * 1000)
         if not self._is_stuck:
             try:
