@@ -301,3 +301,9 @@ def test_a_missing_virsh_names_its_package(site, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(VolumeError, match="install libvirt-clients"):
         site.repo.backup("libvirt:vm")
+
+
+def test_a_connection_that_is_not_to_qemu_is_refused(site, libvirtd, monkeypatch):
+    monkeypatch.setenv("LIBVIRT_DEFAULT_URI", "test:///default")  # lives within virsh
+    with pytest.raises(VolumeError, match="not to QEMU on this host"):
+        site.repo.backup("libvirt:test")

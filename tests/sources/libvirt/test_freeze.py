@@ -1,4 +1,4 @@
-"""The freeze, against a real qemu-guest-agent in a Linux guest that has an ext4 mounted."""
+"""Against a Linux guest that has an ext4 mounted, and a real qemu-guest-agent."""
 
 import base64
 import json
@@ -7,13 +7,16 @@ import re
 import shutil
 import signal
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
 
 from blockhaul import VolumeError
-from tests.sources.qmp.disks import DIE_WITH_GUARDS
+from blockhaul.volumes.qemu.live_scratch import Scratch
+from tests.sources.qmp.disks import DIE_WITH_GUARDS, during, fill
 from tests.support import guest
+from tests.support.devices import tmpfs
 from tests.support.libvirt import Vm, disk_xml
 from tests.support.programs import require
 from tests.support.qemu import qemu_img, until
@@ -149,6 +152,26 @@ def test_a_freeze_that_is_someone_elses_is_neither_ended_nor_claimed(site, vm):
     vm.virsh("domfsthaw")
     assert (was_frozen, result.snapshot.consistency) == (True, "crash")
     assert "only crash-consistent" in result.warnings[0]
+
+
+def test_a_guest_that_a_full_scratch_filesystem_paused_is_resumed(site, vm, monkeypatch):
+    may_look, shortage = threading.Event(), Scratch.shortage
+    monkeypatch.setattr(Scratch, "shortage", lambda *a: may_look.is_set() and shortage(*a))
+
+    def fill_and_write():
+        fill(small)
+        script = "sleep 1; echo kept >/mnt/late; sync"
+        vm.agent("guest-exec", {"path": "/bin/sh", "arg": ["-c", script]})
+        until(lambda: vm.virsh("domstate") == "paused")
+        may_look.set()
+        until(lambda: vm.virsh("domstate") == "running")
+
+    with tmpfs(vm.daemon.scratch / "small", "32M") as small:
+        monkeypatch.setenv("BLOCKHAUL_SCRATCH_DIR", str(small))
+        during(site, fill_and_write)
+        with pytest.raises(VolumeError, match="is nearly full"):
+            site.repo.backup(vm.locator)
+    vm.shell("sync; echo 3 >/proc/sys/vm/drop_caches; grep kept /mnt/late")
 
 
 def test_a_paused_guest_is_backed_up_with_a_warning(site, vm):

@@ -1,5 +1,6 @@
 """Disks of a running QEMU, as the contract suite wants them, and ways to upset a run."""
 
+import contextlib
 import json
 import subprocess
 
@@ -32,6 +33,12 @@ main(sys.argv[1:])
 def during(site, action):
     """After the instant, and before the first read."""
     site.store.once("after", "put", "leases/", lambda _: action())
+
+
+def fill(directory):
+    with contextlib.suppress(OSError), (directory / "filler").open("wb", buffering=0) as file:
+        while True:
+            file.write(bytes(4096))
 
 
 class MonitorDisk(Disk):

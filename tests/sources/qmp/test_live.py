@@ -16,7 +16,8 @@ from blockhaul.runtime.buffers import GIB, KIB, MIB
 from blockhaul.volumes.qemu import qmp
 from blockhaul.volumes.source import Request
 from tests.sources.contract import BLOCK, Mirrored, Site, tracking
-from tests.sources.qmp.disks import KILLED_WITH_ITS_GUARD, DaemonDisk, GuestDisk, during
+from tests.sources.qmp.disks import KILLED_WITH_ITS_GUARD, DaemonDisk, GuestDisk, during, fill
+from tests.support.devices import tmpfs
 from tests.support.programs import unavailable
 from tests.support.qemu import bitmaps_in, blockdev, qemu_img, until
 from tests.support.volumes import SparseVolume, noise
@@ -199,7 +200,7 @@ def test_a_disk_is_held_however_it_is_attached(site, start, tmp_path, kind):
     disk.locator = f"qmp:{disk.qemu.socket}#vda"
     volume = Mirrored(disk) if kind == "read-only" else filled(disk)
     if kind != "read-only":
-        during(site, lambda: volume.write(noise(MIB, 1), 2 * MIB))
+        during(site, lambda: (volume.write(noise(2 * MIB, 1), 0), volume.zero(3 * MIB, MIB)))
     assert site.backup(volume).warnings == ()
     assert tracking(site.backup(volume)) == "used"
     assert len(disk.leftovers()) == 1
@@ -295,6 +296,25 @@ def test_qemu_enforces_the_scratch_limit_while_we_cannot_reach_it(site, start, m
         with pytest.raises(VolumeError, match="the 8 MiB"):
             list(held.extents(0, held.size))
     site.backup(volume)
+
+
+@slow
+def test_a_scratch_filesystem_that_fills_at_once_fails_no_write_of_the_guest(
+    site, volume, tmp_path, monkeypatch
+):
+    def fill_and_write():
+        with qmp.session(str(volume.disk.qemu.socket)):  # keeps the watchdog out
+            fill(small)
+            volume.write(noise(4 * MIB, 1), MIB)
+
+    with tmpfs(tmp_path / "small", "32M") as small:
+        monkeypatch.setenv("BLOCKHAUL_SCRATCH_DIR", str(small))
+        during(site, fill_and_write)
+        with pytest.raises(VolumeError, match="is nearly full"):
+            site.backup(volume)
+        (small / "filler").unlink()
+        assert volume.disk.leftovers() == []
+        site.backup(volume)
 
 
 @slow

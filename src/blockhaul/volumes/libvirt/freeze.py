@@ -21,23 +21,24 @@ cd {folder} && : >{mark} || exit 1
 {freeze} >freeze.log 2>&1
 status=$?
 # An agent refuses to freeze twice. That freeze is someone else's, and not ours to end.
-if grep -Eq 'has been disabled|is in frozen state' freeze.log; then rm {mark}; fi
+if grep -Eq 'has been disabled|is in frozen state' freeze.log; then mv {mark} theirs; fi
 echo $status >freeze.status
 exit $status
 """
 # A freeze that timed out may still happen, and libvirt lets no thaw through until it has.
+# The folder may be gone, if we were killed and another process has cleared up.
 _THAW = """
-cd {folder} && test -e {mark} || exit 0
-case $(cat freeze.status 2>/dev/null) in 1) tries=1 ;; *) tries={tries} ;; esac
+test -e {folder}/theirs && exit 0
+case $(cat {folder}/freeze.status 2>/dev/null) in 1) tries=3 ;; *) tries={tries} ;; esac
 while :; do
     said=$({thaw} 2>&1) && break
     case $said in *'domain is not running'* | *'failed to get domain'*) break ;; esac
     tries=$((tries - 1))
-    if test $tries = 0; then echo "$said" >thaw.log; exit 1; fi
+    if test $tries = 0; then break; fi
     sleep 1
 done
-echo "$said" >thaw.log
-rm -f {mark}
+echo "$said" 2>/dev/null >{folder}/thaw.log
+test $tries != 0 && rm -f {folder}/{mark}
 """
 
 
@@ -65,11 +66,14 @@ def frozen(
         status = guard.first_status()
         yield freeze
     finally:
-        if guard.finish() and status != 1:
-            raise VolumeError(
+        if guard.finish():
+            alarm = (
                 f"{domain.label} may still be frozen: {reason_in(_log(folder, 'thaw'))}; "
                 f"run `virsh domfsthaw {domain.uuid}`"
             )
+            if status != 1:
+                raise VolumeError(alarm)
+            warn(alarm)  # libvirt says the same of a freeze that is late and of one never sent
     if status:
         said = f"no answer in {TIMEOUT} s" if status == 124 else reason_in(_log(folder, "freeze"))
         settle_for_less(f"its agent did not freeze it: {said}")

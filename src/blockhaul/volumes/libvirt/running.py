@@ -13,12 +13,17 @@ from blockhaul.volumes.libvirt.description import Description, Disk, describe
 from blockhaul.volumes.libvirt.freeze import frozen
 from blockhaul.volumes.libvirt.virsh import Domain, RefusedError, reason_in
 from blockhaul.volumes.nbd.volume import connect
-from blockhaul.volumes.qemu.bitmaps import details_of, make_token, new_bitmap_name, owner_of
+from blockhaul.volumes.qemu.bitmaps import (
+    can_track,
+    details_of,
+    make_token,
+    new_bitmap_name,
+    owner_of,
+)
 from blockhaul.volumes.qemu.live_held import (
     Tracking,
     held_member,
     if_killed,
-    is_trackable,
     parent_bitmaps,
     tidying,
 )
@@ -141,7 +146,7 @@ class _Bitmaps:
                     self._old.setdefault(name, []).append(disk)
             new = new_bitmap_name(owner)
             token = make_token(new, chain)
-            if is_trackable(token, chain):
+            if can_track(chain):
                 checkpoints.create(domain, disk, new)
                 self._new.append(new)
             exported = [usable] if usable else []

@@ -12,13 +12,18 @@ from blockhaul.volumes.claims import claim_on_host
 from blockhaul.volumes.file import explained
 from blockhaul.volumes.nbd.volume import connect
 from blockhaul.volumes.qemu import live_sweep
-from blockhaul.volumes.qemu.bitmaps import GRANULARITY, make_token, new_bitmap_name, owner_of
+from blockhaul.volumes.qemu.bitmaps import (
+    GRANULARITY,
+    can_track,
+    make_token,
+    new_bitmap_name,
+    owner_of,
+)
 from blockhaul.volumes.qemu.live_graph import Disk, find_disk, image_chain, new_run, nodes
 from blockhaul.volumes.qemu.live_held import (
     Tracking,
     held_member,
     if_killed,
-    is_trackable,
     parent_bitmaps,
     tidying,
 )
@@ -158,7 +163,7 @@ def _start_tracking(
         return Tracking(chain, None, ())
     _remove_bitmaps(qmp, disk.node, lambda name: _is_of(owner, name) and name not in wanted)
     token = make_token(new, chain)
-    if not is_trackable(token, chain):
+    if not can_track(chain):
         return Tracking(chain, token, ())
     options = {"granularity": GRANULARITY, "persistent": disk.can_store_bitmaps}
     qmp.call("block-dirty-bitmap-add", {"node": disk.node, "name": new, **options})

@@ -106,15 +106,6 @@ def held_member(
     return CapturedVolume(name, volume, tracking.token, changes_since)
 
 
-def is_trackable(token: str, chain: Sequence[ImageInfo]) -> bool:
-    """If not, a bitmap is of no use, and would only keep QEMU from applying internal snapshots."""
-    try:
-        check_token(token, chain)
-    except UntrackedError:
-        return False
-    return True
-
-
 def parent_bitmaps(request: Request) -> list[str]:
     """Those of the job's owner that the parent snapshot names."""
     tokens = filter(None, map(parse_token, request.parent_tokens()))
