@@ -248,3 +248,16 @@ def test_a_diff_across_block_sizes_covers_the_change_and_says_it_is_rough(rig):
     new = rig.backup(SparseVolume(MIB, {8 * BLOCK: noise(10)}), block_size=2 * BLOCK).snapshot
     (diff,) = rig.repo.diff(old, new).members
     assert (diff.exact, diff.extents) == (False, (Extent(0, BLOCK), Extent(8 * BLOCK, 2 * BLOCK)))
+
+
+@pytest.mark.parametrize("stale", [b"", b"stale"])
+def test_a_shrink_and_regrowth_that_the_tracker_misses_is_always_caught(rig, stale):
+    volume = SparseVolume.numbered(3000)
+    volume.resize(4000 * BLOCK)
+    parent = rig.backup(volume).snapshot
+    volume.resize((3998 if stale else 2998) * BLOCK)
+    volume.resize(4000 * BLOCK)
+    volume.write(stale, 3998 * BLOCK)
+    changed = [Extent(number * BLOCK, BLOCK) for number in (2999, 3999)]
+    result = rig.backup(volume, parent=parent, changed=changed)
+    assert rig.restored(result.snapshot) == volume.content()

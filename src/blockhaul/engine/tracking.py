@@ -2,7 +2,8 @@
 
 import bisect
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from blockhaul.engine.compare import compare
 from blockhaul.engine.runs import merged, runs_of
@@ -15,7 +16,8 @@ from blockhaul.volumes.source import UntrackedError
 
 TRACKING_USED = "used"
 MAX_CHANGED_EXTENTS = 4_000_000
-_SPOTS = 4  # where the parent has data, and as many again anywhere
+_SPOTS = 3  # at random where the parent has data, and as many again anywhere
+_MOST_NODES_TO_THE_END = 16
 
 
 def check_changes(changed: Iterable[Extent]) -> list[Extent]:
@@ -75,4 +77,21 @@ def _choose_spots(parent: MapReader, count: int, dirty: list[range]) -> list[ran
         below = below if level > 1 else list(filter(is_clean, below))
         with_data = random.sample(below, min(_SPOTS, len(below)))
     anywhere = list(filter(is_clean, random.sample(range(count), min(count, 16 * _SPOTS))))
-    return list(merged(range(n, n + 1) for n in sorted({*with_data, *anywhere[:_SPOTS]})))
+    # Trackers are apt to miss a volume that shrank and grew back, and that shows at its end.
+    last = count - 1 if is_clean(count - 1) else max(r.start for r in dirty if r.start < count) - 1
+    ends = [last, *islice(filter(is_clean, _data_from_the_end(parent)), 1)]
+    spots = {*with_data, *anywhere[:_SPOTS], *ends} - {-1}
+    return list(merged(range(number, number + 1) for number in sorted(spots)))
+
+
+def _data_from_the_end(parent: MapReader) -> Iterator[int]:
+    """The last blocks that hold data, backwards, for as far as a few requests reach."""
+    stack = [(parent.top_level, 0)]
+    for _ in range(_MOST_NODES_TO_THE_END):
+        while stack and stack[-1][0] == 0:
+            yield stack.pop()[1]
+        if not stack:
+            return
+        level, number = stack.pop()
+        for node in parent.nodes(level, [number]).values():
+            stack += [(level - 1, number << FANOUT_BITS | slot) for slot in node.children]
