@@ -77,7 +77,7 @@ class _Guest:
                 *(f"CI={os.environ.get('CI', '')}", "AWS_EC2_METADATA_DISABLED=true"),
                 *(sys.executable, "-m", "pytest", "-p", "timeout", "-p", "no:cacheprovider"),
                 *("--basetemp=/run/pytest", "-o", "tmp_path_retention_policy=failed", "--tb=short"),
-                *("-o", "markers=slow\nxdist_group", *tests),
+                *tests,
             ]
             log = stack.enter_context(self._log.open("wb"))
             options = {"cwd": config.rootpath, "stdout": log, "stderr": log}
@@ -130,6 +130,8 @@ class _StandIn(pytest.Item):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "guest(*programs): runs in a Linux guest, and needs those")
+    if IS_INSIDE:
+        config.addinivalue_line("markers", "xdist_group: the guest does without that plugin")
 
 
 @pytest.hookimpl(tryfirst=True)

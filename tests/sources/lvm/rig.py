@@ -106,7 +106,7 @@ class ThinDisk(Disk):
 @pytest.fixture(scope="session")
 def group():
     assert IS_INSIDE, "this would change the host's kernel; mark the test with IN_GUEST"
-    sh("modprobe", "-a", "dm-thin-pool", "loop")
+    sh("modprobe", "-a", "dm-thin-pool", "dm-snapshot", "loop")
     settings = Path("/run/lvm-settings")
     settings.mkdir()
     (settings / "lvm.conf").write_text(_SETTINGS)
@@ -121,7 +121,8 @@ def group():
 def pool(group):
     yield group
     sh("lvremove", "-y", "-S", f"lv_name != {group.name}", VG)
-    assert group.held_root() == "-"
+    if Path("/dev/mapper", group.target).exists():  # not before the pool's first volume
+        assert group.held_root() == "-"
 
 
 @pytest.fixture
@@ -132,7 +133,7 @@ def disk(pool):
 @pytest.fixture
 def volume(disk):
     volume = Mirrored(disk)
-    volume.write(noise(MIB), MIB)
+    volume.write(noise(4 * CHUNK), MIB)
     return volume
 
 

@@ -3,15 +3,23 @@ import random
 import pytest
 
 from blockhaul import VolumeError
-from tests.sources.contract import SourceContract
+from blockhaul.runtime.buffers import MIB
+from tests.sources.contract import BLOCK, Mirrored, SourceContract
 from tests.sources.lvm.rig import IN_GUEST
-from tests.support.volumes import SparseVolume
+from tests.support.volumes import SparseVolume, noise
 
 pytestmark = IN_GUEST
 
 
 class TestThinVolume(SourceContract):
     rounds = 4
+
+    @pytest.fixture
+    def volume(self, disk):
+        """With less data than the suite's, since the guest hashes slowly."""
+        volume = Mirrored(disk)
+        volume.write(noise(MIB + 2 * BLOCK), MIB)
+        return volume
 
     @pytest.mark.parametrize("seed", [1, 2])
     def test_a_rollback_after_any_changes_is_exact(self, site, volume, seed):

@@ -127,9 +127,17 @@ def row(name, **fields):
     return {
         **dict.fromkeys(["lv_tags", "origin", "metadata_lv", "transaction_id"], ""),
         **dict.fromkeys(["data_percent", "metadata_percent"], ""),
-        "vg_name": "vg", "lv_name": name, "lv_uuid": name, "lv_attr": "Vwi---tz--",
-        "lv_size": "4194304", "lv_kernel_major": "-1", "lv_kernel_minor": "-1",
-        "segtype": "thin", "pool_lv": "pool", "thin_id": "1", "chunk_size": "0",
+        "vg_name": "vg",
+        "lv_name": name,
+        "lv_uuid": name,
+        "lv_attr": "Vwi---tz--",
+        "lv_size": "4194304",
+        "lv_kernel_major": "-1",
+        "lv_kernel_minor": "-1",
+        "segtype": "thin",
+        "pool_lv": "pool",
+        "thin_id": "1",
+        "chunk_size": "0",
         **fields,
     }
 

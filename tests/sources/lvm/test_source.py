@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 
@@ -127,20 +128,25 @@ def test_an_inactive_volume_is_saved_and_restored_and_stays_inactive(site, volum
         sh("vgchange", "-ay", VG)
 
 
-def test_a_full_pool_is_named_and_tracking_goes_on_once_it_has_grown(site, pool):
-    small = Pool("small", "--errorwhenfull", "y", size="4m")
+def test_a_full_pool_is_saved_with_a_warning_unless_lvm_refuses_the_snapshot(
+    site, pool, tmp_path, monkeypatch
+):
+    small = Pool("small", size="1m")
     disk = small.create("tight")
-    disk.write(noise(4 * MIB - 2 * CHUNK), 0)
+    disk.write(noise(MIB), 0)
     first = site.backup(disk.as_it_reads())
-    assert "is 97% full" in first.warnings[0]
+    assert f"{small.label} is 100% full" in first.warnings[0]
     kept = disk.leftovers()
-    disk.write(noise(2 * CHUNK, 1), 0)
-    with pytest.raises(VolumeError, match=f"too full.*grow {small.label} with lvextend"):
-        site.repo.backup(disk.locator)
     with pytest.raises(VolumeError, match=f"{small.label} is full"):
         site.repo.restore(first.snapshot, disk.locator, overwrite=True)
+    settings = shutil.copytree(os.environ["LVM_SYSTEM_DIR"], tmp_path / "settings")
+    (settings / "lvmlocal.conf").write_text("activation { thin_pool_autoextend_threshold = 70 }")
+    monkeypatch.setenv("LVM_SYSTEM_DIR", str(settings))
+    with pytest.raises(VolumeError, match=f"too full.*grow {small.label} with lvextend"):
+        site.repo.backup(disk.locator)
     assert disk.leftovers() == kept
     sh("lvextend", "-L", "16m", small.label)
+    disk.write(noise(CHUNK, 1), 0)
     assert tracking(site.backup(disk.as_it_reads())) == "used"
 
 
@@ -154,6 +160,8 @@ def test_a_snapshot_is_called_frozen_only_if_its_filesystem_was(site, disk, tmp_
         snapshot = site.repo.backup(disk.locator).snapshot
         with pytest.raises(VolumeError, match="is mounted, or open"):
             site.repo.restore(snapshot, disk.locator, overwrite=True)
+        sh("lvcreate", "-s", "-n", "classic", "-L", "4m", disk.label)
+        assert site.repo.backup(disk.locator).snapshot.consistency == "crash"
     assert snapshot.consistency == "frozen"
     site.repo.restore(snapshot, tmp_path / "image")
     assert "needs_recovery" not in sh("dumpe2fs", "-h", tmp_path / "image")

@@ -6,7 +6,7 @@ import pytest
 from blockhaul import VolumeError
 from blockhaul.runtime.buffers import KIB, MIB
 from tests.sources.contract import BLOCK, tracking
-from tests.sources.lvm.rig import IN_GUEST, Pool, ThinDisk, lvs, sh
+from tests.sources.lvm.rig import CHUNK, IN_GUEST, Pool, ThinDisk, lvs, sh
 from tests.support.volumes import PlainSource, SparseVolume, noise
 
 pytestmark = IN_GUEST
@@ -35,7 +35,7 @@ def test_refusals_and_a_dry_run_write_nothing(site, volume):
     with pytest.raises(VolumeError, match=f"lvextend --size {17 * MIB}b {disk.label}"):
         site.repo.restore(saved(site, SparseVolume(17 * MIB)), disk.locator, overwrite=True)
     trial = site.repo.restore(snapshot, disk.locator, overwrite=True, dry_run=True)
-    assert (trial.bytes_written, trial.bytes_zeroed) == (BLOCK, MIB)
+    assert (trial.bytes_written, trial.bytes_zeroed) == (BLOCK, 4 * CHUNK)
     sh("lvchange", "-pr", disk.label)
     with pytest.raises(VolumeError, match="is read-only"):
         site.repo.restore(snapshot, disk.locator, overwrite=True)

@@ -41,7 +41,7 @@ class LvmSource(Source):
         with claim_on_host(request.owner, self._locator):
             self._claimed = group = Group.read(self._vg)
             pool = group.pool_of(group.thin(self._name))
-            if _NEARLY_FULL <= pool.fullness < 100:
+            if pool.fullness >= _NEARLY_FULL:
                 request.warn(
                     f"the pool {pool.label} is {pool.fullness:.0f}% full, and a snapshot keeps "
                     "what is overwritten; grow the pool with lvextend"
@@ -64,7 +64,7 @@ class LvmSource(Source):
                 with _opened(snapshot) as data:
                     volume = ThinVolume(data, group, snapshot, lv, request.warn, request.sleep)
                     captured = CapturedVolume(lv.name, volume, volume.token, volume.changes_since)
-                    yield Capture([captured], held=True, frozen=f"{lv.major}:{lv.minor}" in mounted)
+                    yield Capture([captured], held=True, frozen=_was_frozen(lv, mounted))
             except BaseException:
                 with _tidying(request):
                     now = Group.read(self._vg)  # a failed lvcreate may have made it or not
@@ -144,6 +144,11 @@ def _opened(snapshot: Lv) -> Iterator[FileVolume]:
         file = DiskFile(os.open(snapshot.device, os.O_RDONLY))
     with contextlib.closing(file):
         yield FileVolume(file, snapshot.label)
+
+
+def _was_frozen(lv: Lv, mounted: set[str]) -> bool:
+    # Of one that has classic snapshots, LVM suspends only a layer below the filesystem.
+    return lv.attributes[0] == "V" and f"{lv.major}:{lv.minor}" in mounted
 
 
 def _freezable_mounts() -> set[str]:
