@@ -4,8 +4,10 @@ import contextlib
 import json
 import subprocess
 
-from tests.sources.contract import Disk
+from blockhaul.runtime.buffers import MIB
+from tests.sources.contract import Disk, Mirrored
 from tests.support.qemu import Qemu, blockdev, qemu_img, traces
+from tests.support.volumes import noise
 
 # Defines `die`, after which no guard is left either, as when systemd kills a whole service.
 DIE_WITH_GUARDS = """
@@ -33,6 +35,12 @@ main(sys.argv[1:])
 def during(site, action):
     """After the instant, and before the first read."""
     site.store.once("after", "put", "leases/", lambda _: action())
+
+
+def filled(disk, size=5 * MIB):
+    volume = Mirrored(disk)
+    volume.write(noise(size), MIB)
+    return volume
 
 
 def fill(directory):
