@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
+pytest.register_assert_rewrite("tests.sources.contract")
 pytest_plugins = ["tests.support.minio"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -206,3 +206,9 @@ def test_of_two_members_that_shared_a_name_each_follows_its_own_source(rig):
         result = rig.backup(sources[name], name, parent=both, changed=[])
         assert result.tracking == {"disk": tracking}
         assert rig.restored(name) == volumes[name].content()
+
+
+def test_a_restore_to_a_file_says_that_it_leaves_the_attachments_out(rig, tmp_path):
+    rig.backup(PlainSource(SparseVolume.of(b"content"), attachments={"domain.xml": b"<domain/>"}))
+    (warning,) = rig.repo.restore("disk", tmp_path / "out").warnings
+    assert warning.startswith("domain.xml can be restored only to a directory")

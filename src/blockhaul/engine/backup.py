@@ -103,6 +103,7 @@ def backup(repo: Repo, sources: Sequence[Source], options: BackupOptions) -> Bac
         _warn_of_surprises(repo, lease, source)
         with _start_run(repo, lease, options) as run:
             done = [_backup_member(run, capture, origin, options) for origin in capture.volumes]
+            capture.confirm()
             hooks.release()
         record = SnapshotRecord(
             name=name,

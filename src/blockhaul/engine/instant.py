@@ -55,7 +55,16 @@ class Instant:
 
     volumes: Mapping[str, CapturedVolume]  # by origin
     attachments: Mapping[str, bytes]
-    frozen: bool
+    captures: Sequence[Capture]
+
+    @property
+    def frozen(self) -> bool:
+        return all(capture.frozen for capture in self.captures)
+
+    def confirm(self) -> None:
+        for capture in self.captures:
+            if capture.confirm:
+                capture.confirm()
 
 
 def origin_of(source: Source, volume: CapturedVolume) -> str:
@@ -88,4 +97,4 @@ def _join(sources: Sequence[Source], captures: Sequence[Capture]) -> Instant:
             volumes[origin] = replace(volume, name=name)
     attachments = [item for capture in captures for item in capture.attachments.items()]
     check_members(list(volumes.values()), attachments)
-    return Instant(volumes, dict(attachments), all(capture.frozen for capture in captures))
+    return Instant(volumes, dict(attachments), captures)

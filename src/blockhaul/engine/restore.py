@@ -82,6 +82,8 @@ def restore(
         with _open_volume(job, destination, chosen().member.size, rules) as target:
             tracking = _to_target(repo, snapshot, chosen(), target, rules)
         created = target.created
+        if (attachments := snapshot.record.attachments) and not member:
+            job.warn(f"{', '.join(attachments)} can be restored only to a directory (a final /)")
     elif not isinstance(destination, str | os.PathLike):
         _to_stream(repo, chosen(), cast(BinaryIO, destination), rules)
     elif is_stream(path := Path(destination), rules):

@@ -60,6 +60,8 @@ class Capture:
     """Whether later writes cannot change what is read. If not, the post-command waits for that."""
     frozen: bool = False
     """Whether the filesystems on the volumes were frozen at the instant."""
+    confirm: Callable[[], None] | None = None
+    """Called between the last read and the commit. It raises if the instant was not held."""
 
 
 class Source(ABC):

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from blockhaul import VolumeError, open_source
+from blockhaul.engine.instant import Instant
 from blockhaul.runtime.buffers import MIB
 from tests.sources.contract import BLOCK, Mirrored, Site
 from tests.sources.libvirt.disks import DomainDisk, backup
@@ -232,7 +233,7 @@ def test_too_little_scratch_space_fails_the_backup_and_spares_the_guest(site, de
     assert used(backup(site, vm, volumes)) == ["vda"]
 
 
-def test_an_aborted_job_fails_the_backup_or_if_all_was_read_is_reported(site, define):
+def test_an_aborted_job_fails_the_backup_though_every_read_succeeded(site, define, monkeypatch):
     vm, volumes = define()
 
     def abort():
@@ -242,9 +243,13 @@ def test_an_aborted_job_fails_the_backup_or_if_all_was_read_is_reported(site, de
     during(site, abort)
     with pytest.raises(VolumeError):
         site.repo.backup(vm.locator)
-    site.store.once("before", "put", "snapshots/", lambda _: abort())
-    assert "aborted near its end" in backup(site, vm, volumes).warnings[-1]
-    assert used(backup(site, vm, volumes)) == []
+    backup(site, vm, volumes)
+    with monkeypatch.context() as patch:
+        confirm = Instant.confirm
+        patch.setattr(Instant, "confirm", lambda instant: (abort(), confirm(instant)))
+        with pytest.raises(VolumeError, match="was aborted"):
+            site.repo.backup(vm.locator)
+    assert used(backup(site, vm, volumes)) == ["vda"]
 
 
 def test_a_killed_run_ends_its_job_by_itself(site, define, tmp_path):

@@ -56,8 +56,15 @@ def capture_running(
         if watchdog.reason:
             raise VolumeError(watchdog.reason)
 
-    def is_held() -> bool:
-        return job.current_socket(domain) == str(job.socket_in(folder))
+    def confirm() -> None:
+        # libvirt ends the hold a moment before it ends the exports, and nothing tells us in time.
+        if watchdog.reason or not describe(domain).is_active:
+            return  # the reads that succeeded came before that
+        if job.current_socket(domain) != str(job.socket_in(folder)):
+            raise VolumeError(
+                f"the backup job of {domain.label} was aborted, so the last blocks read may be "
+                "newer than the rest; back up again"
+            )
 
     with contextlib.ExitStack() as stack:
         # One guard from here on, and one that waits for the job to begin before it ends that.
@@ -93,15 +100,8 @@ def capture_running(
                 holes_are_certain=True,
             )
             volumes.append(held_member(disk.name, stack.enter_context(view), check, each))
-        yield Capture(volumes, attachments, held=True, frozen=freeze.worked)
-        # libvirt ends the hold a moment before it ends the exports, and nothing tells us in time.
-        with tidying(request, domain.label):
-            is_committed = bool(watchdog.reason) or is_held() or not describe(domain).is_active
-            if not is_committed:
-                request.warn(
-                    f"the backup job of {domain.label} was aborted near its end, so the last "
-                    "blocks read may be newer than the rest; back up again"
-                )
+        yield Capture(volumes, attachments, held=True, frozen=freeze.worked, confirm=confirm)
+        is_committed = True
 
 
 def _begin_command(

@@ -34,7 +34,7 @@ def hold(
         storage: Json = {"driver": "file", "filename": filename, "locking": "off"}
         if device:
             storage = {"driver": "raw", "size": taken + scratch.limit, "file": storage}
-        options = {"backing": below, "file": storage, "cache": {"no-flush": True}}
+        options: Json = {"backing": below, "file": storage, "cache": {"no-flush": True}}
         qmp.call("blockdev-add", {"driver": "qcow2", "node-name": view, **options})
     if device:
         options = {"file": below, "target": view, "on-cbw-error": "break-snapshot"}
