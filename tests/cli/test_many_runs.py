@@ -1,5 +1,6 @@
 """`--each`, runs that overlap, and the post-command of a run that is killed."""
 
+import os
 import shlex
 import signal
 import time
@@ -70,12 +71,11 @@ def test_a_run_that_overlaps_itself_exits_11(cli, name, status):
     assert int(Path("status").read_text()) == status
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, 130)])
-def test_the_post_command_runs_after_the_pre_command_though_the_run_is_killed(cli, number, status):
-    pre = f"kill -{number} $(cat pid); sleep 0.2; echo pre >> log"
+def test_the_post_command_runs_after_the_pre_command_though_the_run_is_killed(cli):
+    pre = "kill -9 $(cat pid); sleep 0.2; echo pre >> log"
     hooks = ("--pre-command", pre, "--post-command", "echo post >> log; touch done")
     prelude = "import os, pathlib; pathlib.Path('pid').write_text(str(os.getpid()))"
-    assert spawn(*REPO, "backup", "disk", *hooks, prelude=prelude).status == status
+    assert spawn(*REPO, "backup", "disk", *hooks, prelude=prelude).status == -signal.SIGKILL
     while not Path("done").exists():
         time.sleep(0.02)
     assert Path("log").read_text() == "pre\npost\n"
@@ -90,3 +90,19 @@ def test_what_a_command_prints_stays_out_of_the_json(cli):
 def test_a_file_has_nothing_to_untrack(cli, bare):
     assert cli("untrack", "disk", "--json").json == {"removed": [], "dry_run": False}
     assert bare("untrack", "disk").out == "there is nothing to remove\n"
+
+
+def test_the_post_command_runs_though_nothing_reads_stderr_any_more(cli):
+    reading, writing = os.pipe()
+    os.close(reading)
+    post = "echo one; sleep 0.1; echo two && touch thawed"
+    assert spawn(*REPO, "backup", "disk", "--post-command", post, stderr=writing).status == 0
+    os.close(writing)
+    assert Path("thawed").exists()
+
+
+def test_an_interrupt_ends_a_pre_command_that_hangs(cli):
+    hooks = ("--pre-command", "kill $(cat pid); sleep 1000", "--post-command", "touch thawed")
+    prelude = "import os, pathlib; pathlib.Path('pid').write_text(str(os.getpid()))"
+    assert spawn(*REPO, "backup", "disk", *hooks, prelude=prelude).status == 130
+    assert Path("thawed").exists()

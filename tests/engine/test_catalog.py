@@ -212,3 +212,17 @@ def test_a_restore_to_a_file_says_that_it_leaves_the_attachments_out(rig, tmp_pa
     rig.backup(PlainSource(SparseVolume.of(b"content"), attachments={"domain.xml": b"<domain/>"}))
     (warning,) = rig.repo.restore("disk", tmp_path / "out").warnings
     assert warning.startswith("domain.xml can be restored only to a directory")
+
+
+@pytest.mark.parametrize(
+    ("content", "kind", "message"),
+    [(b"a raw disk", "", "is a qcow2 image"), (b"QFI\xfb file", "qcow2:", "is of an image file")],
+)
+def test_an_image_and_the_disk_in_it_are_not_overwritten_with_each_other(
+    rig, tmp_path, content, kind, message
+):
+    rig.backup(SparseVolume.of(content))
+    (tmp_path / "image").write_bytes(b"QFI\xfb header")
+    with pytest.raises(VolumeError, match=message):
+        rig.repo.restore("disk", f"{kind}{tmp_path}/image", overwrite=True)
+    assert (tmp_path / "image").read_bytes() == b"QFI\xfb header"

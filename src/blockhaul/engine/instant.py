@@ -42,7 +42,12 @@ class Hooks:
         variables = {name: value.replace("\0", "") for name, value in variables.items()}
         guard = Guard(self._pre or ":", self._post or ":", variables)
         self._stack.callback(finish)
-        if status := guard.first_status():
+        try:
+            status = guard.first_status()
+        except KeyboardInterrupt:
+            guard.stop_first()  # if it hangs, the post-command would never get its turn
+            raise
+        if status:
             raise BlockhaulError(
                 f"the pre-command failed with status {status}, so no snapshot was made; "
                 "see its messages"

@@ -14,6 +14,7 @@ from typing import BinaryIO, cast
 from blockhaul.engine.catalog import Snapshot, describe, find_member, find_snapshot
 from blockhaul.engine.compare import Difference, compare
 from blockhaul.engine.fetch import fetch_blocks, stream_volume
+from blockhaul.engine.image_mixups import refuse_mixup
 from blockhaul.engine.names import is_file_name
 from blockhaul.engine.rollback import suspect_runs
 from blockhaul.engine.runs import extents_of
@@ -79,6 +80,8 @@ def restore(
     if isinstance(destination, WritableVolume | str | os.PathLike) and _is_volume(
         destination, rules, several=len(snapshot.record.members) > 1 and not member
     ):
+        if rules.overwrite and not isinstance(destination, WritableVolume):
+            refuse_mixup(repo, chosen(), destination)
         with _open_volume(job, destination, chosen().member.size, rules) as target:
             tracking = _to_target(repo, snapshot, chosen(), target, rules)
         created = target.created
@@ -159,6 +162,7 @@ def _to_directory(
     trial = TargetRules(rules.overwrite, rules.force_in_use, dry_run=True)
     for each in members:
         if (directory / each.name).exists():
+            refuse_mixup(repo, MapReader(NodeReader(repo), each), directory / each.name)
             with open_target(directory / each.name, each.size, trial):
                 pass
     tracking: dict[str, str] = {}

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 from collections.abc import Mapping
 
@@ -14,6 +15,9 @@ echo $?
 read -r _
 sh -c "$2" </dev/null >&2
 """
+# Ctrl-C also ends the `tee` that reads our stderr, and a command must not die of that.
+_RELAY = "trap : HUP INT PIPE TERM; cat >&2; exec cat"
+_SECONDS_TO_RELAY = 1  # a command may leave a child that holds the pipe
 
 
 class Guard:
@@ -25,10 +29,18 @@ class Guard:
             for name, value in os.environ.items()
             if not (name.startswith("BLOCKHAUL_") and name.endswith("PASSWORD"))
         }
+        self._relay = subprocess.Popen(
+            ["/bin/sh", "-c", _RELAY],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            env=environment,
+            start_new_session=True,
+        )
         self._shell = subprocess.Popen(
             ["/bin/sh", "-c", _SCRIPT, "blockhaul-guard", first, second],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=self._relay.stdin,
             env={**environment, **(variables or {})},
             start_new_session=True,  # Ctrl-C is for us
         )
@@ -37,6 +49,10 @@ class Guard:
         """Wait for the first command."""
         assert self._shell.stdout
         return int(self._shell.stdout.readline() or 1)
+
+    def stop_first(self) -> None:
+        """Ask the first command to end. Only while `first_status` has not returned."""
+        os.killpg(self._shell.pid, signal.SIGTERM)
 
     def finish(self) -> int:
         """Run the second command, once, and return its status."""
@@ -47,4 +63,6 @@ class Guard:
                 pipe.write(b"\n")  # a forked child of ours may hold the pipe open
         status = self._shell.wait()
         self._shell.stdout.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._relay.communicate(timeout=_SECONDS_TO_RELAY)
         return status

@@ -62,10 +62,19 @@ def find_sources(pattern: str) -> list[str]:
 
 def names_for(text: str) -> list[str]:
     """`text` as a snapshot's name, then the default names that it has as a source on this host."""
-    if backend := _IMAGE.match(text):
-        return [path_text(text), file_identity(text[backend.end() :])]
+    if path := image_path(text):
+        return [path_text(text), file_identity(path)]
+    if monitor := re.fullmatch(r"qmp:(.+?)(#.+)", text):
+        absolute = path_text(f"qmp:{os.path.abspath(monitor[1])}{monitor[2]}")
+        return [path_text(text), f"{host_name()}:{absolute}"]
     on_host = f"{host_name()}:{path_text(text)}" if _RESERVED.match(text) else file_identity(text)
     return [path_text(text), on_host]
+
+
+def image_path(locator: Locator) -> str | None:
+    """The PATH of `qcow2:PATH` and its like."""
+    kind = _IMAGE.match(locator) if isinstance(locator, str) else None
+    return kind.string[kind.end() :] if kind else None
 
 
 def local_path(locator: Locator) -> str:

@@ -211,13 +211,13 @@ def test_a_misspelt_source_is_refused_with_no_request(aws, text):
     assert not aws.calls
 
 
-def test_a_volume_means_its_newest_snapshot_and_a_stale_one_is_reported(aws, rig):
+def test_a_volume_means_its_newest_snapshot_and_a_stale_one_is_refused(aws, rig):
     aws.page_sizes = lambda most: 2
     newest = [aws.add(blocks(0, seed=seed)) for seed in range(5)][-1]
     aws.add(blocks(1), "vol-0b2")
     assert back_up(rig, newest, "ebs:vol-0a1").warnings == ()
-    (warning,) = back_up(rig, newest, "ebs:vol-0a1").warnings
-    assert f"still {newest.id} of 2024-01-01 00:00 UTC" in warning
+    with pytest.raises(VolumeError, match=f"still {newest.id} of 2024-01-01 00:00 UTC"):
+        rig.repo.backup("ebs:vol-0a1")
     aws.add({}, state="error")
     with pytest.raises(VolumeError, match="has failed"):
         rig.repo.backup("ebs:vol-0a1")

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from blockhaul import Observer
+from blockhaul import Observer, VolumeError
 from blockhaul.runtime.buffers import GIB, KIB, MIB
 from blockhaul.volumes.nbd.volume import NbdVolume
 from blockhaul.volumes.qemu.image_file import Image
@@ -194,10 +194,11 @@ class TestBackingFiles:
         qemu("img", "commit", volume.disk.path)
         assert_starts_over(site, volume, "backing file")
 
-    def test_a_change_to_the_base_during_a_backup_is_reported(self, site, volume, base):
-        site.store.once("before", "put", "snapshots/", lambda _: base.path.touch())
-        (warning,) = site.backup(volume).warnings
-        assert "changed while it was read" in warning
+    def test_a_change_to_the_base_during_a_backup_fails_it(self, site, volume, base):
+        site.store.once("before", "put", "leases/", lambda _: base.path.touch())
+        with pytest.raises(VolumeError, match="changed while it was read"):
+            site.backup(volume)
+        site.backup(volume)
 
     def test_a_rollback_writes_zeros_over_the_base_and_leaves_it_alone(self, site, volume, base):
         volume.zero(MIB, MIB)

@@ -198,3 +198,35 @@ def test_what_a_run_killed_with_its_guard_left_is_cleared_by_any_next(site, star
     assert len(volume.disk.leftovers()) == 3  # the other's bitmap, the parent's, and one more
     assert tracking(site.backup(volume)) == "used"
     assert len(volume.disk.leftovers()) == 2
+
+
+def external_snapshot(disk, **which):
+    overlay = {"snapshot-file": str(disk.folder / "overlay"), "snapshot-node-name": "overlay"}
+    disk.qemu.call("blockdev-snapshot-sync", {**which, **overlay})
+
+
+@slow
+def test_qemu_refuses_an_external_snapshot_during_a_backup(site, start):
+    drive = ["-drive", "file=image,format=qcow2,if=none,id=drive0"]
+    disk = start(arguments=[*drive, "-device", "virtio-blk-pci,drive=drive0,id=vda"])
+    disk.locator = f"qmp:{disk.qemu.socket}#drive0"
+
+    def refused():
+        with pytest.raises(VolumeError, match=r"busy|in use"):
+            external_snapshot(disk, device="drive0")
+
+    during(site, refused)
+    site.backup(volume := filled(disk))
+    external_snapshot(disk, device="drive0")
+    volume.write(noise(BLOCK, 1), MIB)
+    site.backup(volume)
+
+
+@slow
+def test_a_node_that_an_external_snapshot_has_covered_is_refused(site, disk, monkeypatch):
+    site.backup(filled(disk))
+    monkeypatch.chdir(disk.folder)
+    assert site.repo.find("qmp:qmp#disk").name.endswith(disk.locator)
+    external_snapshot(disk, **{"node-name": "disk"})
+    with pytest.raises(VolumeError, match="is now the backing image of overlay"):
+        site.repo.backup(disk.locator)

@@ -111,7 +111,9 @@ class EbsSource(Source):
 
         volume = SnapshotVolume(caller, snapshot.id, snapshot.size, snapshot.data_size, prepare)
         if volume.token in self._parent_tokens:
-            request.warn(
+            volume.close()
+            # Backing it up anew would hide from `--stale` that the snapshots have stopped.
+            raise VolumeError(
                 f"the newest snapshot of {self._id} is still {snapshot.id} of "
                 f"{snapshot.started:%Y-%m-%d %H:%M %Z}, which is backed up already; check what "
                 "should have made a newer one"

@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from blockhaul.runtime.errors import VolumeError
@@ -35,17 +35,24 @@ def capture_stopped(
         )
     with contextlib.ExitStack() as stack:
         volumes = []
+        checks: list[Callable[[], None]] = []
         for disk, source in zip(description.disks, sources, strict=True):
             stack.enter_context(source.claim(request))
             if disk.format == "raw" and disk.path:
                 stack.enter_context(_without_writers(disk.path))
-            (volume,) = stack.enter_context(source.capture(request)).volumes
-            volumes.append(replace(volume, name=disk.name))
+            capture = stack.enter_context(source.capture(request))
+            volumes.append(replace(capture.volumes[0], name=disk.name))
+            checks += filter(None, [capture.confirm])
         attachments = definitions(domain, description)
         attachments |= firmware_state(domain, description, request.warn)
         if describe(domain).is_active:
             raise VolumeError(f"{domain.label} was started just now; back up again")
-        yield Capture(volumes, attachments)
+
+        def confirm() -> None:
+            for check in checks:
+                check()
+
+        yield Capture(volumes, attachments, confirm=confirm)
     with tidying(request, domain.label):
         for name in checkpoints.recorded(domain) if request.owner else ():
             if owner_of(name) == request.owner:

@@ -63,6 +63,14 @@ class ImageSource(Source):
         usable = sound_bitmaps(before[0], owner) if is_tracked else []
         name = os.path.basename(image.label)
         is_committed = False
+
+        def confirm() -> None:
+            if bitmaps.surroundings(before) != surroundings:
+                raise VolumeError(
+                    f"a backing file of {image.label} changed while it was read; stop its writer, "
+                    "and back up again"
+                )
+
         try:
             with image.serve(["--read-only"], usable, request.sleep) as volume:
                 chain = image.chain()  # only now can it no longer change
@@ -78,13 +86,8 @@ class ImageSource(Source):
                     captured = CapturedVolume(name, volume, token, changes)
                 if obstacle and usable:
                     request.warn(f"the next backup will read all of {name}, because {obstacle}")
-                yield Capture([captured])
+                yield Capture([captured], confirm=confirm)
                 is_committed = True
-                if bitmaps.surroundings(chain) != surroundings:
-                    request.warn(
-                        f"a backing file of {image.label} changed while it was read, so the "
-                        "snapshot may mix old and new data; stop its writer, and back up again"
-                    )
         except ToolError as error:
             if not is_committed:
                 raise

@@ -19,7 +19,14 @@ from blockhaul.volumes.qemu.bitmaps import (
     new_bitmap_name,
     owner_of,
 )
-from blockhaul.volumes.qemu.live_graph import Disk, find_disk, image_chain, new_run, nodes
+from blockhaul.volumes.qemu.live_graph import (
+    Disk,
+    find_disk,
+    image_chain,
+    new_run,
+    nodes,
+    refuse_if_covered,
+)
 from blockhaul.volumes.qemu.live_held import (
     Tracking,
     held_member,
@@ -111,6 +118,7 @@ class QmpSource(Source):
             stack.enter_context(if_killed(live_sweep.__name__, self._path, run))
             with session(self._path, request.sleep) as qmp:
                 disk = find_disk(qmp, self._name, self._label)
+                refuse_if_covered(qmp, disk, self._label)
                 if disk.node != self._claimed:  # the pre-command may have changed the medium
                     stack.enter_context(self._claim(request.owner, disk.node))
                 was_running = _status(qmp) == "running"

@@ -92,3 +92,15 @@ def find_disk(qmp: Qmp, name: str, label: str) -> Disk:
     raise VolumeError(
         f"there is no disk {label}; after the #, give one of: {', '.join(choices) or '(none)'}"
     )
+
+
+def refuse_if_covered(qmp: Qmp, disk: Disk, label: str) -> None:
+    """After an external snapshot, the guest writes to an overlay, and its old node stands still."""
+    for node, info in nodes(qmp).items() if disk.info["ro"] else ():
+        below = info["image"].get("backing-image", {}).get("filename")
+        is_overlay = not (run_of(node) or info["drv"] in _FILTERS)
+        if is_overlay and below == disk.info["image"]["filename"]:
+            raise VolumeError(
+                f"{label} is now the backing image of {node}, so it gets no more writes; after "
+                "the #, give that node, or the id of the drive or device"
+            )

@@ -22,7 +22,7 @@ def sweep(qmp: Qmp, ended: str | None = None) -> None:
         return run_of(name, role) not in (None, *alive)
 
     for node in nodes(qmp):
-        if is_dead(node, "probe"):
+        if is_dead(node, "probe") or is_dead(node, "pin"):
             qmp.call("blockdev-del", {"node-name": node})
     _cancel_jobs(qmp, {job["id"] for job in qmp.call("query-jobs") if is_dead(job["id"], "job")})
     for device in devices(qmp):

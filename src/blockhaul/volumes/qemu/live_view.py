@@ -11,6 +11,7 @@ on requests that overlap.
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 
 from blockhaul.volumes.file import explained
@@ -41,6 +42,7 @@ def hold(
         options |= {"discard": "unmap", "read-only": False}
         qmp.call("blockdev-add", {"driver": "copy-before-write", "node-name": top, **options})
         qmp.call("qom-set", {"path": device.path, "property": "drive", "value": top})
+        _pin(qmp, run, top, disk, scratch)
     else:
         # A job can put its filter anywhere, but that one fails the guest's write if a copy fails.
         top = f"{run}-copy"
@@ -54,6 +56,19 @@ def hold(
         qmp.transaction([("block-dirty-bitmap-add", empty), ("block-dirty-bitmap-merge", merge)])
     qmp.call("block-export-add", {"type": "nbd", "id": view, "node-name": view, "bitmaps": bitmaps})
     qmp.call("block-export-add", {"type": "nbd", "id": probe, "node-name": probe})
+
+
+def _pin(qmp: Qmp, run: str, top: str, disk: Disk, scratch: Scratch) -> None:
+    """QEMU refuses to snapshot or mirror a node that backs another. An overlay on our filter would
+    name that as its backing format, and could never be opened again."""
+    with contextlib.ExitStack() as stack:
+        with explained(f"write to {scratch.label}"):
+            file = stack.enter_context(tempfile.TemporaryFile(dir=scratch.directory)).fileno()
+            write_empty_qcow2(file, disk.size)
+        filename = stack.enter_context(_passed(qmp, file))
+        storage = {"driver": "file", "filename": filename, "locking": "off"}
+        options = {"node-name": f"{run}-pin", "backing": top, "file": storage}
+        qmp.call("blockdev-add", {"driver": "qcow2", **options})
 
 
 def _sole_user(qmp: Qmp, disk: Disk) -> Device | None:
