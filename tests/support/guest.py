@@ -2,10 +2,7 @@
 
 `run` runs one command there. As a plugin, this runs tests there: each that has the mark
 `guest(*programs)`. One guest runs all those of a directory that were selected, and each reports its
-own result here, where none of its fixtures is made. Load the plugin from a `conftest.py`:
-
-    def pytest_configure(config):
-        config.pluginmanager.import_plugin("tests.support.guest")
+own result here, where none of its fixtures is made.
 """
 
 import contextlib

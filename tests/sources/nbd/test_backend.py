@@ -60,9 +60,11 @@ def test_an_error_of_the_server_makes_no_snapshot(site, servers, fault):
 
 
 def test_a_server_that_dies_or_stalls_makes_no_snapshot(site, servers):
-    path = servers.nbdkit("--log=null", "--filter=delay", "pattern", "8M", "rdelay=100")
+    stalling = ("--log=null", "--filter=delay", "pattern", "8M", "rdelay=100")
+    path = servers.nbdkit(*stalling)
     with pytest.raises(VolumeError, match=r"silent for 1 s"):
         site.repo.backup(unix_uri(path, x_timeout=1))
+    path = servers.nbdkit(*stalling)  # nbdkit may abort once a client has left it mid-read
     site.store.once("after", "put", "leases/", lambda _: servers.last.kill())
     with pytest.raises(VolumeError, match="lost nbd"):
         site.repo.backup(unix_uri(path))
