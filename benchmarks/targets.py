@@ -138,10 +138,11 @@ def tracking(m: Medians) -> Targets:
 
 def rbd(m: Medians) -> Targets:
     for step in ("full", "incremental"):
-        theirs, start = m.value("1 TiB", step, "rbd export-diff"), m.value("1 TiB", "start-up")
+        best = m.fastest("1 TiB", step, ("rbd export-diff",))
+        theirs, start = m.value("1 TiB", step, best), m.value("1 TiB", "start-up")
         ours = m.value("1 TiB", step)
         ratio = _ratio(ours - start if ours and start else None, theirs)
-        yield Target(f"{step}: time less our start-up, against rbd export-diff", ratio, 1.2, False)
+        yield Target(f"{step}: time less our start-up, against {best}", ratio, 1.2, False)
 
 
 def startup(m: Medians) -> Targets:

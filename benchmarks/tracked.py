@@ -67,13 +67,13 @@ def rbd(bench: Bench) -> Samples:
         output, env = bench.scratch / "exported", {"CEPH_CONF": str(ceph.conf)}
         for step, since in (("full", []), ("incremental", ["--from-snap", "full"])):
             export = ["rbd", "export-diff", "--no-progress", *since, f"{IMAGE}@{step}", output]
-            if not since:  # so that neither tool meets colder caches in Ceph
-                run(Command(export, env))
+            run(Command([*export, "--whole-object"], env))  # so that all meet warm caches in Ceph
+            for options in ([], ["--whole-object"]):
                 output.unlink()
-            sample, _ = trial.time(Command(export, env), ceph.conf, output)
-            sample.stored = output.stat().st_size
+                sample, _ = trial.time(Command([*export, *options], env), ceph.conf, output)
+                sample.stored = output.stat().st_size
+                yield Key("1 TiB", step, " ".join(["rbd export-diff", *options])), sample
             output.unlink()
-            yield Key("1 TiB", step, "rbd export-diff"), sample
             sample = _backup_rbd(trial, ceph, f"@{step}", tracked=bool(since))
             yield Key("1 TiB", step, US.label), sample
         trial.restore(fingerprint(raw))
