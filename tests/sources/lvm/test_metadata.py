@@ -102,7 +102,8 @@ def test_ours_is_released_after_kill_9(site, volume, pool, replace_tool, tmp_pat
     with subprocess.Popen(argv) as job:
         tool = int((tmp_path / "started").read_text())
         lists = Path(f"/proc/{job.pid}/task").glob("*/children")
-        (guard,) = {int(pid) for path in lists for pid in path.read_text().split()} - {tool}
+        children = [int(pid) for path in lists for pid in path.read_text().split()]
+        (guard,) = (n for n in children if "-guard" in Path(f"/proc/{n}/cmdline").read_text())
         ends = [os.pidfd_open(pid) for pid in (tool, guard)]
         if guard_too:
             os.kill(guard, signal.SIGKILL)
