@@ -163,8 +163,14 @@ def test_a_changed_medium_is_read_in_full(site, start, tmp_path):
     assert tracking(site.backup(volume)) == "used"
     qemu_img("create", "-f", "qcow2", tmp_path / "other", disk.size)
     change = {"id": "vda", "filename": str(tmp_path / "other"), "format": "qcow2"}
-    during(site, lambda: disk.qemu.call("blockdev-change-medium", change))
+
+    def refused():
+        with pytest.raises(VolumeError, match="is busy"):
+            disk.qemu.call("blockdev-change-medium", change)
+
+    during(site, refused)
     assert site.backup(volume).warnings == ()
+    disk.qemu.call("blockdev-change-medium", change)
     volume.model = SparseVolume(disk.size)
     assert tracking(site.backup(volume)) == "its bitmap is missing"
     assert len(disk.leftovers()) == 1
