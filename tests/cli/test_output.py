@@ -56,7 +56,7 @@ def test_control_characters_in_names_are_always_spelled_out(cli):
         _, out, err = cli(*argv)
         assert "[2Jb" in out + err
         assert (out + err).replace("\n", "").isprintable()
-        assert "\nc" not in (out + err).replace("\nchecked", "")
+        assert not re.search(r"\nc(?!hecked|[0-9a-f]{7})", out + err)  # an id may start with c
     assert cli("snapshots", "--json").json[0]["name"] == HOSTILE
 
 
