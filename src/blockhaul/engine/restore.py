@@ -80,10 +80,11 @@ def restore(
     if isinstance(destination, WritableVolume | str | os.PathLike) and _is_volume(
         destination, rules, several=len(snapshot.record.members) > 1 and not member
     ):
+        volume_map = chosen()
         if rules.overwrite and not isinstance(destination, WritableVolume):
-            refuse_mixup(repo, chosen(), destination)
-        with _open_volume(job, destination, chosen().member.size, rules) as target:
-            tracking = _to_target(repo, snapshot, chosen(), target, rules)
+            refuse_mixup(repo, volume_map, destination)
+        with _open_volume(job, destination, volume_map.member.size, rules) as target:
+            tracking = _to_target(repo, snapshot, volume_map, target, rules)
         created = target.created
         if (attachments := snapshot.record.attachments) and not member:
             job.warn(f"{', '.join(attachments)} can be restored only to a directory (a final /)")
@@ -160,10 +161,10 @@ def _to_directory(
             sync_directory(directory.absolute().parent)
     # A member that is in use stops the restore before any other is touched.
     trial = TargetRules(rules.overwrite, rules.force_in_use, dry_run=True)
-    for each in members:
-        if (directory / each.name).exists():
-            refuse_mixup(repo, MapReader(NodeReader(repo), each), directory / each.name)
-            with open_target(directory / each.name, each.size, trial):
+    for volume_map in maps:
+        if (path := directory / volume_map.member.name).exists():
+            refuse_mixup(repo, volume_map, path)
+            with open_target(path, volume_map.member.size, trial):
                 pass
     tracking: dict[str, str] = {}
     for volume_map in maps:

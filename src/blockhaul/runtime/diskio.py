@@ -10,6 +10,7 @@ import errno
 import mmap
 import os
 import stat
+import struct
 from pathlib import Path
 
 from blockhaul.runtime.buffers import KIB, Bytes, address_of
@@ -17,6 +18,7 @@ from blockhaul.runtime.buffers import KIB, Bytes, address_of
 # Direct I/O wants addresses, offsets and lengths in whole sectors. A page is a multiple of them.
 ALIGNMENT = mmap.PAGESIZE
 _SMALLEST_DIRECT_WRITE = 64 * KIB
+FLOCK = struct.Struct("hhqqi4x")  # fcntl's struct flock: type, whence, start, length, pid
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t

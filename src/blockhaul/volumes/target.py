@@ -6,18 +6,16 @@ import fcntl
 import os
 import re
 import stat
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-from blockhaul.runtime.diskio import DiskFile
+from blockhaul.runtime.diskio import FLOCK, DiskFile
 from blockhaul.runtime.errors import VolumeError
 from blockhaul.runtime.newfile import NewFile
 from blockhaul.runtime.text import path_text
 from blockhaul.volumes.backend import Target, TargetRules
 from blockhaul.volumes.file import FileVolume, explained
 
-_FLOCK = struct.Struct("hhqqi4x")
 _DESCRIPTORS = re.compile(r"/proc/.*/fd")
 _DEVICES = Path("/dev")
 
@@ -157,11 +155,11 @@ def check_fits(label: str, capacity: int, size: int) -> None:
 
 def _refuse_if_in_use(fd: int, label: str, *, lock: bool) -> None:
     """QEMU marks its images with byte locks. Taking one also keeps it out while we write."""
-    whole_file = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+    whole_file = FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
     try:
         if lock:
             fcntl.fcntl(fd, fcntl.F_OFD_SETLK, whole_file)
-        elif _FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, whole_file))[0] != fcntl.F_UNLCK:
+        elif FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, whole_file))[0] != fcntl.F_UNLCK:
             raise BlockingIOError
     except (BlockingIOError, PermissionError):
         raise in_use(label, "is locked by another program, such as QEMU") from None

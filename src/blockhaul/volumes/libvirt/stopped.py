@@ -3,10 +3,10 @@
 import contextlib
 import fcntl
 import os
-import struct
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from blockhaul.runtime.diskio import FLOCK
 from blockhaul.runtime.errors import VolumeError
 from blockhaul.runtime.text import path_text
 from blockhaul.volumes.file import FileSource, explained
@@ -19,7 +19,6 @@ from blockhaul.volumes.qemu.bitmaps import owner_of
 from blockhaul.volumes.qemu.live_held import tidying
 from blockhaul.volumes.source import Capture, Request, Source
 
-_FLOCK = struct.Struct("hhqqi4x")
 # QEMU locks the first of these bytes to say that it writes, and the second to forbid that.
 _WRITES, _FORBIDS_WRITES = 101, 201
 
@@ -83,10 +82,10 @@ def _without_writers(path: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         with explained(f"lock {path_text(path)}"):
             fd = stack.enter_context(open(path, "rb")).fileno()
-            forbid = _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, _FORBIDS_WRITES, 1, 0)
+            forbid = FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, _FORBIDS_WRITES, 1, 0)
             fcntl.fcntl(fd, fcntl.F_OFD_SETLK, forbid)
-            ask = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, _WRITES, 1, 0)
-            holder = _FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, ask))[0]
+            ask = FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, _WRITES, 1, 0)
+            holder = FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, ask))[0]
         if holder != fcntl.F_UNLCK:
             raise VolumeError(f"another VM is writing to {path_text(path)}; back that one up")
         yield

@@ -5,12 +5,12 @@ import fcntl
 import json
 import os
 import stat
-import struct
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from blockhaul.runtime.diskio import FLOCK
 from blockhaul.runtime.errors import BusyError, UsageError, VolumeError
 from blockhaul.runtime.text import path_text
 from blockhaul.volumes.base import Extent
@@ -25,7 +25,6 @@ from blockhaul.volumes.source import UntrackedError
 # QEMU locks byte 100 + n of a file for its permission n.
 WRITERS, ALL_USERS = Extent(101, 1), Extent(0, 0)
 
-_FLOCK = struct.Struct("hhqqi4x")
 _LOCK_PATIENCE = 1.0  # the server of a run that was just killed is on its way out
 _TURN_PATIENCE = 3600
 _SILENCE = 600.0  # a local disk may be slow, but no link can drop
@@ -80,12 +79,10 @@ class Image:
 
     def is_locked_by(self, users: Extent) -> bool:
         deadline = time.monotonic() + _LOCK_PATIENCE
-        probe = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, *users, 0)
+        probe = FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, *users, 0)
         with explained(f"open {self.label}"), open(self.path, "rb") as file:
             with contextlib.suppress(OSError):  # a filesystem without locks
-                while (
-                    _FLOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, probe))[0] != fcntl.F_UNLCK
-                ):
+                while FLOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, probe))[0] != fcntl.F_UNLCK:
                     if time.monotonic() > deadline:
                         return True
                     time.sleep(0.02)
