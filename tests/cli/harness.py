@@ -9,6 +9,7 @@ import struct
 import subprocess
 import sys
 import termios
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,11 +58,21 @@ def on_terminal(*argv, answers=(), prelude="", columns=100):
             while more := os.read(ours, 65536):
                 screen += more
                 if answers and screen.endswith(b": "):
+                    _wait_until_asleep(process.pid)
                     os.write(ours, answers.pop(0).encode())
         return Outcome(process.wait(60), screen.decode(), screen.decode())
     finally:
         process.kill()
         os.close(ours)
+
+
+def _wait_until_asleep(pid):
+    """Python misses a signal that lands just before a read blocks. No person types that fast."""
+    status = Path(f"/proc/{pid}/status")
+    for _ in range(2):
+        time.sleep(0.02)
+        while "State:\tR" in status.read_text():
+            time.sleep(0.01)
 
 
 def holds(path, content):

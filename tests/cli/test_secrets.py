@@ -96,3 +96,9 @@ def test_a_secret_that_cannot_be_had_is_wrong_usage(bare, cli):
         outcome = bare("stats", "-r", "repo", *options)
         assert outcome.failed(2, message)
         assert "hunter2" not in outcome.err
+
+
+def test_an_interrupt_works_though_the_parent_had_blocked_it(bare):
+    blocked = "import signal; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])"
+    outcome = on_terminal("init", "-r", "repo", answers=["\x03"], prelude=blocked)
+    assert outcome.failed(130, "interrupted")

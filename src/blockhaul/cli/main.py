@@ -14,6 +14,7 @@ from blockhaul.cli.statuses import DAMAGE_FOUND, FAILED, INTERRUPTED, status_of
 from blockhaul.runtime.errors import BlockhaulError
 
 _SECONDS_TO_CLEAN_UP = 3
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)
 
 
 def main(argv: Sequence[str]) -> int:
@@ -48,6 +49,7 @@ def run() -> None:
     _occupy_closed_streams()
     signal.signal(signal.SIGINT, _interrupt)
     signal.signal(signal.SIGTERM, _interrupt)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)  # a mask is inherited from the parent
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     gc.set_threshold(50_000)  # imports and maps make many objects and next to no cycles
@@ -68,7 +70,7 @@ def _occupy_closed_streams() -> None:
 
 def _interrupt(number: int, frame: object) -> None:
     """Cleaning up may wait for a stalled request, and to end without it is just as safe."""
-    for each in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM):
+    for each in _SIGNALS:
         signal.signal(each, _end_now)
     signal.alarm(_SECONDS_TO_CLEAN_UP)
     raise KeyboardInterrupt
