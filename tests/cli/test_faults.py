@@ -117,7 +117,7 @@ def test_eight_first_backups_at_once_share_one_repository(bare):
     for number, content in enumerate(contents):
         Path(str(number)).write_bytes(content)
     # Each waits, with its imports done, until all are ready.
-    prelude = "import os, blockhaul.cli.commands; os.write(1, b' '); os.read(0, 1)"
+    prelude = "import os, blockhaul.cli.commands.backup; os.write(1, b' '); os.read(0, 1)"
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     processes = [
         subprocess.Popen(command("backup", str(number), "--json", prelude=prelude), **pipes)

@@ -8,7 +8,7 @@ import pytest
 
 from blockhaul import Budget, Repository, RetryPolicy, __version__
 from blockhaul.cli.arguments import parse
-from blockhaul.cli.commands import COMMANDS
+from blockhaul.cli.options import COMMANDS
 from blockhaul.cli.units import duration_text, parse_duration, parse_size, size_text
 from tests.cli.harness import CONTENT, KIB, MIB, REPO, holds, spawn
 from tests.support.devices import loop_device
@@ -123,7 +123,7 @@ def test_with_json_an_error_is_a_document_too(cli):
 
 
 def test_a_bug_shows_its_traceback_only_on_request(bare, monkeypatch):
-    monkeypatch.setitem(COMMANDS, "stats", lambda _: 1 / 0)
+    monkeypatch.setattr("blockhaul.cli.commands.stats.stats", lambda _: 1 / 0)
     status, _, err = bare("stats")
     assert (status, err.count("\n")) == (1, 1)
     monkeypatch.setenv("BLOCKHAUL_DEBUG", "1")

@@ -224,6 +224,7 @@ def test_a_clone_takes_neither_nodes_nor_a_dropped_snapshots_blocks(rig, prune, 
 def test_a_checkpoint_is_neither_listed_nor_restored(rig, volume):
     repo = rig.inside()
     stored = find_snapshot(repo, rig.backup(volume).snapshot.id)
+    rig.memory.delete(stored.key.object_name)
     repo.write_record(stored.key.object_name, msgspec.structs.replace(stored.record, partial=True))
     assert rig.ids() == []
 

@@ -4,7 +4,7 @@ import stat
 
 import pytest
 
-from blockhaul.runtime.errors import (
+from blockhaul.runtime.errors import DeniedError, (
     ObjectExistsError,
     ObjectMissingError,
     StoreError,
@@ -117,7 +117,7 @@ def test_reading_creates_no_directory(tmp_path):
 
 @pytest.mark.parametrize(
     ("code", "kind"),
-    [(errno.EACCES, StoreError), (errno.EIO, StoreError), (errno.ESTALE, TransientStoreError)],
+    [(errno.EACCES, DeniedError), (errno.EIO, StoreError), (errno.ESTALE, TransientStoreError)],
 )
 def test_being_unable_to_look_is_not_taken_for_absence(tmp_path, monkeypatch, code, kind):
     store = DirectoryStore(tmp_path)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from blockhaul.api import (
+    Budget,
     KeyFile,
     NoRepositoryError,
     Repository,
@@ -96,3 +97,8 @@ def _default_repository(
         return Repository.create(location, lambda: secret(creating=True), **settings)
     except RepositoryExistsError:  # another first backup was quicker
         return Repository.open(location, secret, **settings)
+
+
+def budget_of(arguments: Namespace) -> Budget:
+    given = {name: getattr(arguments, name) for name in ("cpus", "memory")}
+    return Budget(**{name: value for name, value in given.items() if value is not None})

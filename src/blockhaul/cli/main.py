@@ -2,11 +2,13 @@
 
 import contextlib
 import gc
+import importlib
 import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from argparse import Namespace
+from collections.abc import Callable, Sequence
 
 from blockhaul.cli.arguments import parse
 from blockhaul.cli.output import print_json, say
@@ -20,9 +22,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)
 def main(argv: Sequence[str]) -> int:
     try:
         arguments = parse(argv)
-        from blockhaul.cli.commands import COMMANDS  # loads the engine
-
-        return COMMANDS[arguments.command](arguments)
+        return load(arguments.command)(arguments)
     except KeyboardInterrupt:
         message, status = "interrupted; every earlier snapshot is whole", INTERRUPTED
     except BrokenPipeError:  # as in `blockhaul snapshots | head`
@@ -43,6 +43,13 @@ def main(argv: Sequence[str]) -> int:
         with contextlib.suppress(OSError, BlockhaulError):
             print_json({"error": message, "status": status})
     return status
+
+
+def load(command: str) -> Callable[[Namespace], int]:
+    """Importing a command loads the engine, which --help does without."""
+    module = importlib.import_module(f"blockhaul.cli.commands.{command.split()[0]}")
+    function: Callable[[Namespace], int] = getattr(module, command.replace(" ", "_"))
+    return function
 
 
 def run() -> None:

@@ -24,6 +24,12 @@ def parse_duration(text: str) -> float:
     return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, spelled))
 
 
+def parse_percent(text: str) -> float:
+    if not (match := re.fullmatch(rf"({_NUMBER}) ?%|(0)", text.strip())):
+        raise ArgumentTypeError(f"'{text}' is not a share; write it as 5%")
+    return float(match[1] or 0)
+
+
 def parse_compression(text: str) -> str | int:
     return int(text) if re.fullmatch(r"-?\d{1,9}", text) else text.lower()
 

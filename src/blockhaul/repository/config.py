@@ -34,6 +34,7 @@ class Config(msgspec.Struct, frozen=True):
     repository: Bytes32
     features: list[str]
     block_size: BlockSize
+    storage_class: str | None = None  # of the data packs, if it is not the store's default
 
 
 def check_block_size(size: int) -> None:

@@ -97,5 +97,5 @@ def write_index(
             for ref in refs[page * REFS_PER_PAGE : (page + 1) * REFS_PER_PAGE]
         )
         stored += repo.sealer.seal(f"{file.name}#table{page}", bytes.fromhex(origin) + rows)
-    repo.store.put(file.name, stored)
+    repo.write_new(file.name, stored)
     return file, hints

@@ -106,7 +106,7 @@ class PackWriter:
             table = encode_table(self._repo.sealer, name, entries)
             size = pack.used + len(table)
             pack.buffer[pack.used : size] = table
-            self._repo.store.put(name, pack.buffer[:size])
+            self._repo.write_new(name, pack.buffer[:size])
         finally:
             self._buffers.give(pack.buffer)
         if self._on_durable:

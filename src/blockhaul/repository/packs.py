@@ -1,6 +1,7 @@
 """The layout of a pack: its name, its generations and its table of contents."""
 
 import re
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -9,9 +10,9 @@ from blockhaul.repository.blobs import MAX_PACK_BLOBS, BlobId, BlobLength, BlobO
 from blockhaul.repository.keyring import PackId
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.sealing import SEAL_OVERHEAD, Sealer
-from blockhaul.runtime.buffers import KIB
-from blockhaul.runtime.errors import DamageError
-from blockhaul.stores.base import Store
+from blockhaul.runtime.buffers import KIB, Bytes
+from blockhaul.runtime.errors import DamageError, ObjectExistsError
+from blockhaul.stores.base import ObjectInfo, Store
 
 BLOCK, NODE = 0, 1  # kinds of blob
 
@@ -34,6 +35,7 @@ class Generation(NamedTuple):
     number: int
     name: str
     size: int
+    time: float = 0.0  # when it was written, by the store's clock
 
 
 def pack_name(area: str, pack: PackId, generation: int = 0) -> str:
@@ -46,12 +48,28 @@ def _pack_prefix(area: str, pack: PackId) -> str:
 
 
 def newest_generation(store: Store, area: str, pack: PackId) -> Generation | None:
-    generations = (
-        Generation(int(match[2]), found.name, found.size)
-        for found in store.list(_pack_prefix(area, pack))
-        if (match := _NAME.fullmatch(found.name))
-    )
-    return max(generations, default=None)
+    found = generations_in(store.list(_pack_prefix(area, pack)))
+    return max((generation for _, generation in found), default=None)
+
+
+def generations_in(listing: Iterable[ObjectInfo]) -> Iterator[tuple[PackId, Generation]]:
+    for found in listing:
+        if match := _NAME.fullmatch(found.name):
+            yield PackId(bytes.fromhex(match[1])), Generation(int(match[2]), *found)
+
+
+def put_generation(repo: Repo, name: str, blobs: Iterable[tuple[TableEntry, Bytes]]) -> int | None:
+    """Store sealed blobs under their entries' ordinals. Returns the size, or None if it exists."""
+    content, entries = bytearray(), []
+    for entry, sealed in blobs:
+        entries.append(msgspec.structs.replace(entry, offset=len(content), length=len(sealed)))
+        content += sealed
+    content += encode_table(repo.sealer, name, entries)
+    try:
+        repo.store.put(name, content, if_absent=True)
+    except ObjectExistsError:
+        return None
+    return len(content)
 
 
 def encode_table(sealer: Sealer, name: str, entries: list[TableEntry]) -> bytes:

@@ -20,6 +20,7 @@ from blockhaul.repository.keyring import Keyring
 from blockhaul.repository.keys import KEYS, key_ids, unlock, write_key
 from blockhaul.repository.sealing import Record, Sealer
 from blockhaul.repository.secrets import Secret
+from blockhaul.runtime.buffers import Bytes
 from blockhaul.runtime.errors import (
     DamageError,
     NoRepositoryError,
@@ -64,6 +65,11 @@ class Repo:
         """Marks what a source keeps for this repository."""
         return self.config.repository[:8].hex()
 
+    @property
+    def is_cold(self) -> bool:
+        """Whether reading a data pack is billed or slow, so that only a read of data may do it."""
+        return self.config.storage_class is not None
+
     def name_tag(self, name: str) -> str:
         return blake3(name.encode(), key=self.keyring.hash_key("name")).hexdigest(16)
 
@@ -71,7 +77,12 @@ class Repo:
         return self.sealer.open_record(name, self.store.get(name), kind)
 
     def write_record(self, name: str, record: object) -> None:
-        self.store.put(name, self.sealer.seal_record(name, record))
+        self.write_new(name, self.sealer.seal_record(name, record))
+
+    def write_new(self, name: str, data: Bytes) -> None:
+        """Put an object whose name is random, as credentials that may not overwrite must."""
+        with contextlib.suppress(ObjectExistsError):  # an earlier attempt, whose reply was lost
+            self.store.put(name, data, if_absent=True)
 
     def claim(self, name: str, record: object) -> bool:
         """Put a record if the name is free. Returns whether the object there is this one."""

@@ -65,6 +65,7 @@ class SnapshotRecord(msgspec.Struct, frozen=True, tag="snapshot"):
     partial: bool = False
     frozen: bool = False  # the filesystems were, at the instant
     hooked: bool = False  # a pre-command ran before it
+    original: str | None = None  # if it is a copy, the id of the snapshot that a backup made
 
 
 class Fence(msgspec.Struct, frozen=True, tag="fence"):

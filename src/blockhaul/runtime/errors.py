@@ -64,6 +64,14 @@ class ObjectExistsError(StoreError):
     """A put-if-absent found an object, which may be the caller's own from an earlier attempt."""
 
 
+class StoreFullError(StoreError):
+    """The store has no space or quota left for a put."""
+
+
+class DeniedError(StoreError):
+    """The credentials may not do this, or the object is locked."""
+
+
 class TransientStoreError(StoreError):
     """The same request may work later."""
 

@@ -10,9 +10,11 @@ from pathlib import Path
 from blockhaul.runtime.buffers import Bytes
 from blockhaul.runtime.diskio import DiskFile, sync_directory
 from blockhaul.runtime.errors import (
+    DeniedError,
     ObjectExistsError,
     ObjectMissingError,
     StoreError,
+    StoreFullError,
     TransientStoreError,
 )
 from blockhaul.runtime.newfile import TEMPORARY_PREFIX, NewFile
@@ -25,6 +27,12 @@ _NEXT_STEPS = {
     errno.EPERM: "check the permissions, or run as a user who has them",
     errno.EROFS: "mount the filesystem for writing",
     errno.ENOTDIR: "a repository needs a directory, so choose another location",
+}
+_KINDS = {
+    errno.ENOSPC: StoreFullError,
+    errno.EDQUOT: StoreFullError,
+    errno.EACCES: DeniedError,
+    errno.EPERM: DeniedError,
 }
 # What a soft NFS mount gives while its server is away.
 _TRANSIENT = (errno.ESTALE, errno.ETIMEDOUT)
@@ -122,4 +130,4 @@ class DirectoryStore(Store):
             if error.errno in _TRANSIENT:
                 raise TransientStoreError(cause) from error
             step = _NEXT_STEPS.get(error.errno or 0, "check the path and its filesystem")
-            raise StoreError(f"{cause}; {step}") from error
+            raise _KINDS.get(error.errno or 0, StoreError)(f"{cause}; {step}") from error

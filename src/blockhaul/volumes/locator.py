@@ -26,6 +26,7 @@ _MODULES = {
 _RESERVED = re.compile("(?i)" + "|".join([*_MODULES, "[a-z][a-z0-9+]*://", "-$"]))
 
 Locator = str | os.PathLike[str]
+SourceLike = Locator | Source
 """A path object is always a path. Text may name another kind of volume."""
 
 

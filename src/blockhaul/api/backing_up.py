@@ -1,0 +1,94 @@
+"""Making snapshots."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+
+from blockhaul.api.jobs import Jobs, spelled
+from blockhaul.engine.backup import BackupOptions, BackupResult, backup
+from blockhaul.engine.catalog import Snapshot
+from blockhaul.engine.each import Outcome, backup_each
+from blockhaul.engine.tracking import check_changes
+from blockhaul.repository.compression import Compression
+from blockhaul.runtime.budget import Budget
+from blockhaul.runtime.job import Observer
+from blockhaul.volumes.base import Extent
+from blockhaul.volumes.locator import SourceLike, find_sources, open_source
+from blockhaul.volumes.source import Source
+
+
+class BackingUp(Jobs):
+    def backup(
+        self,
+        source: SourceLike | Sequence[SourceLike],
+        *,
+        name: str | None = None,
+        tags: Sequence[str] = (),
+        parent: str | Snapshot | None = None,
+        changed: Iterable[Extent] | None = None,
+        rescan: bool = False,
+        compression: Compression = "auto",
+        block_size: int | None = None,
+        pre_command: str | None = None,
+        post_command: str | None = None,
+        budget: Budget | None = None,
+        observer: Observer | None = None,
+    ) -> BackupResult:
+        """Make one snapshot, with a member for each volume of the sources.
+
+        The parent is by default the newest snapshot of the same name. With `changed`, which
+        counts from `parent`, only those extents are read. The shell commands run around the
+        instant of the capture.
+        """
+        sources = [source] if isinstance(source, str | os.PathLike | Source) else source
+        options = BackupOptions(
+            name=name,
+            tags=tags,
+            parent=None if parent is None else spelled(parent),
+            changed=None if changed is None else check_changes(changed),
+            rescan=rescan,
+            compression=compression,
+            block_size=block_size,
+            pre_command=pre_command,
+            post_command=post_command,
+        )
+        with self._job(budget, observer) as repo:
+            return backup(repo, [open_source(each) for each in sources], options)
+
+    def backup_each(
+        self,
+        pattern: str | Sequence[str],
+        *,
+        jobs: int = 1,
+        tags: Sequence[str] = (),
+        rescan: bool = False,
+        compression: Compression = "auto",
+        block_size: int | None = None,
+        pre_command: str | None = None,
+        post_command: str | None = None,
+        on_outcome: Callable[[Outcome], None] = lambda outcome: None,
+        budget: Budget | None = None,
+        observer: Observer | None = None,
+    ) -> list[Outcome]:
+        """Make a snapshot of each source that fits a pattern, `jobs` at a time on one budget.
+
+        A source that fails stops no other, so look at each outcome's `error`.
+        """
+        patterns = [pattern] if isinstance(pattern, str) else pattern
+        sources = dict.fromkeys(source for each in patterns for source in find_sources(each))
+        options = BackupOptions(
+            tags=tags,
+            rescan=rescan,
+            compression=compression,
+            block_size=block_size,
+            pre_command=pre_command,
+            post_command=post_command,
+        )
+        with self._job(budget, observer) as repo:
+            return backup_each(repo, list(sources), options, jobs, on_outcome)
+
+    def untrack(self, source: SourceLike, *, dry_run: bool = False) -> list[str]:
+        """Remove the snapshots and bitmaps that a source keeps for this repository.
+
+        Returns their names. The source's next backup reads all of it.
+        """
+        return list(open_source(source).untrack(self._repo.owner, dry_run=dry_run))

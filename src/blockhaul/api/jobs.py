@@ -1,0 +1,29 @@
+"""What every operation of a `Repository` shares: the unlocked repository, and a job on it."""
+
+import contextlib
+from collections.abc import Iterator
+
+from blockhaul.engine.catalog import Snapshot
+from blockhaul.repository.repo import Repo
+from blockhaul.runtime.budget import Budget
+from blockhaul.runtime.job import Job, Observer
+
+
+class Jobs:
+    def __init__(self, opened: Repo, observer: Observer | None) -> None:
+        self._repo = opened
+        self._observer = observer
+        self._opening_counts = [opened.job.counts]
+
+    @contextlib.contextmanager
+    def _job(
+        self, budget: Budget | None = None, observer: Observer | None = None
+    ) -> Iterator[Repo]:
+        job = Job(budget, observer or self._observer)
+        with contextlib.suppress(IndexError):  # the first job pays for opening the repository
+            job.count(**self._opening_counts.pop())
+        yield self._repo.for_job(job)
+
+
+def spelled(snapshot: str | Snapshot) -> str:
+    return snapshot.id if isinstance(snapshot, Snapshot) else snapshot

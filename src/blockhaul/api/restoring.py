@@ -1,0 +1,40 @@
+"""Getting data back."""
+
+from blockhaul.api.jobs import Jobs, spelled
+from blockhaul.engine.catalog import Snapshot, find_member, find_snapshot
+from blockhaul.engine.restore import Destination, RestoreResult, restore
+from blockhaul.repository.block_reader import SnapshotVolume
+from blockhaul.repository.checks import recording_damage
+from blockhaul.repository.map_reader import MapReader, NodeReader
+from blockhaul.runtime.budget import Budget
+from blockhaul.runtime.job import Observer
+from blockhaul.volumes.backend import TargetRules
+from blockhaul.volumes.base import Volume
+
+
+class Restoring(Jobs):
+    def restore(
+        self,
+        snapshot: str | Snapshot,
+        target: Destination,
+        *,
+        member: str | None = None,
+        overwrite: bool = False,
+        force_in_use: bool = False,
+        dry_run: bool = False,
+        budget: Budget | None = None,
+        observer: Observer | None = None,
+    ) -> RestoreResult:
+        """Write a snapshot to a file, a device, a directory, a binary stream or a volume.
+
+        A target that exists needs `overwrite`, and is changed only where it differs.
+        """
+        rules = TargetRules(overwrite, force_in_use, dry_run)
+        with self._job(budget, observer) as repo, recording_damage(repo):
+            return restore(repo, spelled(snapshot), target, member, rules)
+
+    def volume(self, snapshot: str | Snapshot, *, member: str | None = None) -> Volume:
+        """A member of a snapshot, to read at any offset without restoring it."""
+        with self._job() as repo:
+            found = find_member(find_snapshot(repo, spelled(snapshot)), member)
+            return SnapshotVolume(repo, MapReader(NodeReader(repo), found))

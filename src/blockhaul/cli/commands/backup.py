@@ -1,0 +1,143 @@
+"""`blockhaul backup`."""
+
+import contextlib
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from blockhaul.api import (
+    BackupResult,
+    BlockhaulError,
+    Outcome,
+    find_sources,
+    open_source,
+)
+from blockhaul.cli.changed import read_changed
+from blockhaul.cli.connect import budget_of, connect, named_repository
+from blockhaul.cli.documents import (
+    Document,
+    costs_of,
+    fields_of,
+    snapshot_document,
+)
+from blockhaul.cli.output import print_json, print_lines, print_table, say
+from blockhaul.cli.reports import SHORT_ID
+from blockhaul.cli.statuses import DONE, FAILED, status_of
+from blockhaul.cli.units import counted, duration_text, size_text
+
+_PACE = {
+    "read": "reading the source",
+    "hash": "hashing (CPU)",
+    "dedupe": "looking for duplicates",
+    "compress": "compression (CPU)",
+    "seal": "encryption (CPU)",
+    "upload": "writing to the repository",
+}
+
+
+def backup(arguments: Namespace) -> int:
+    options = {
+        "tags": arguments.tag,
+        "budget": budget_of(arguments),
+        **{
+            name: getattr(arguments, name)
+            for name in ("rescan", "compression", "block_size", "pre_command", "post_command")
+        },
+    }
+    if arguments.each:
+        return _backup_each(arguments, options)
+    changed = None if arguments.changed is None else read_changed(arguments.changed)
+    sources = [open_source(source) for source in arguments.sources]
+    with connect(arguments, sources=sources) as repository:
+        result = repository.backup(
+            sources, name=arguments.name, parent=arguments.parent, changed=changed, **options
+        )
+    if arguments.json:
+        print_json(_backup_document(result))
+    else:
+        _print_backup(result)
+    return DONE
+
+
+def _backup_each(arguments: Namespace, options: dict[str, Any]) -> int:
+    def report(outcome: Outcome) -> None:
+        if outcome.result is None:
+            say(f"error: {outcome.source}: {outcome.error}")
+        elif not arguments.json:
+            _print_backup(outcome.result)
+
+    patterns = [*arguments.each, *arguments.sources]  # a shell may have expanded the first
+    sources = []
+    if named_repository(arguments) is None:
+        for locator in (found for pattern in patterns for found in find_sources(pattern)):
+            with contextlib.suppress(BlockhaulError):  # it is reported in its turn
+                sources.append(open_source(locator))
+    jobs = 1 if arguments.jobs is None else arguments.jobs
+    with connect(arguments, sources=sources) as repository:
+        outcomes = repository.backup_each(patterns, jobs=jobs, on_outcome=report, **options)
+    if arguments.json:
+        print_json(_each_document(outcomes))
+    else:
+        _print_each(outcomes)
+    return FAILED if any(outcome.error for outcome in outcomes) else DONE
+
+
+def _backup_document(result: BackupResult) -> Document:
+    document = snapshot_document(result.snapshot)
+    for member in document["members"]:
+        member["tracking"] = result.tracking[member["name"]]
+    sizes = "bytes_read bytes_skipped bytes_zero bytes_new bytes_uploaded"
+    return document | fields_of(result, f"{sizes} stages bottleneck") | costs_of(result)
+
+
+def _each_document(outcomes: Sequence[Outcome]) -> Document:
+    return {
+        "backups": [_backup_document(each.result) for each in outcomes if each.result],
+        "failed": [
+            {"source": each.source, "error": str(each.error), "status": status_of(each.error)}
+            for each in outcomes
+            if each.error
+        ],
+    }
+
+
+def _print_backup(result: BackupResult) -> None:
+    snapshot = result.snapshot
+    parent = f", building on {snapshot.parent[:SHORT_ID]}" if snapshot.parent else ""
+    print_lines(f"snapshot {snapshot.id[:SHORT_ID]} of {snapshot.name} is saved{parent}")
+    zeros = f"of which {size_text(result.bytes_zero)} zeros" if result.bytes_zero else ""
+    rate = f"{size_text(result.bytes_read / result.seconds)}/s read"
+    print_table(
+        [
+            ["  size", size_text(snapshot.size), ""],
+            *_how_taken(result),
+            ["  skipped", size_text(result.bytes_skipped), "holes, or known to be unchanged"],
+            ["  read", size_text(result.bytes_read), zeros],
+            ["  new", size_text(result.bytes_new), ""],
+            [
+                "  uploaded",
+                size_text(result.bytes_uploaded),
+                counted(result.requests.put, "object"),
+            ],
+            [
+                "  time",
+                duration_text(result.seconds),
+                f"{rate}; {_PACE[result.bottleneck]} set the pace",
+            ],
+        ]
+    )
+
+
+def _how_taken(result: BackupResult) -> Iterator[list[str]]:
+    if result.snapshot.consistency != "crash":
+        yield ["  taken", result.snapshot.consistency, ""]
+    for member, tracking in result.tracking.items() if result.snapshot.parent else ():
+        whose = f"{member}: " * (len(result.tracking) > 1)
+        state, reason = ("used", "") if tracking == "used" else ("not used", tracking)
+        yield ["  tracking", state, (whose + reason).rstrip(": ")]
+
+
+def _print_each(outcomes: Sequence[Outcome]) -> None:
+    failed = [each for each in outcomes if each.error]
+    print_lines(f"backed up {len(outcomes) - len(failed):,} of {counted(len(outcomes), 'source')}")
+    print_lines(*(f"failed: {each.source}" for each in failed))

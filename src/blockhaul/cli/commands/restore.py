@@ -1,0 +1,63 @@
+"""`blockhaul restore`."""
+
+import sys
+from argparse import Namespace
+
+from blockhaul.api import RestoreResult, UsageError
+from blockhaul.cli.connect import budget_of, connect
+from blockhaul.cli.documents import Document, costs_of, fields_of
+from blockhaul.cli.output import print_json, print_lines, say
+from blockhaul.cli.reports import SHORT_ID
+from blockhaul.cli.statuses import DONE
+from blockhaul.cli.units import duration_text, size_text
+
+
+def restore(arguments: Namespace) -> int:
+    budget, dry_run = budget_of(arguments), arguments.dry_run
+    to_stdout = arguments.target in ("-", "/dev/stdout")
+    if to_stdout and arguments.json:
+        raise UsageError("stdout cannot carry both the volume and JSON; leave --json out")
+    if to_stdout and not sys.stdout:
+        raise UsageError("stdout is closed; redirect it, or give a file as the target")
+    if to_stdout and sys.stdout.isatty() and not dry_run:
+        raise UsageError("stdout is a terminal; redirect it, or give a file as the target")
+    with connect(arguments) as repository:
+        result = repository.restore(
+            arguments.snapshot,
+            sys.stdout.buffer if to_stdout else arguments.target,
+            member=arguments.member,
+            overwrite=arguments.overwrite,
+            force_in_use=arguments.force_in_use,
+            dry_run=dry_run,
+            budget=budget,
+        )
+    if arguments.json:
+        print_json(_restore_document(result, dry_run=dry_run))
+    else:
+        target = "stdout" if to_stdout else result.created or arguments.target
+        for line in _restore_lines(result, target, dry_run=dry_run):
+            (say if to_stdout else print_lines)(line)
+    return DONE
+
+
+def _restore_document(result: RestoreResult, *, dry_run: bool) -> Document:
+    sizes = "bytes_written bytes_zeroed bytes_read bytes_downloaded tail_kept"
+    fields = fields_of(result, f"{sizes} tracking created")
+    return {"snapshot": result.snapshot.id, "dry_run": dry_run} | fields | costs_of(result)
+
+
+def _restore_lines(result: RestoreResult, target: str, *, dry_run: bool) -> list[str]:
+    snapshot = result.snapshot
+    what = f"snapshot {snapshot.id[:SHORT_ID]} of {snapshot.name} to {target}"
+    changes = f"{size_text(result.bytes_written)} written"
+    if result.bytes_zeroed:
+        changes += f", {size_text(result.bytes_zeroed)} zeroed"
+    cost = f"{size_text(result.bytes_downloaded)} downloaded, {duration_text(result.seconds)}"
+    lines = [
+        f"would restore {what}: {changes}" if dry_run else f"restored {what}: {changes}, {cost}"
+    ]
+    if "used" in result.tracking.values():
+        lines.append(f"change tracking left only {size_text(result.bytes_read)} to compare")
+    if result.tail_kept:
+        lines.append(f"the target is larger: its tail of {size_text(result.tail_kept)} is kept")
+    return lines

@@ -1,0 +1,213 @@
+"""The commands and their options. It imports next to nothing, so that --help is quick."""
+
+from argparse import ArgumentParser
+
+from blockhaul.cli.units import parse_compression, parse_duration, parse_percent, parse_size
+
+# For each command: what it does, and an example.
+COMMANDS = {
+    "init": ("create a repository", "-r s3://backups/site-a"),
+    "backup": ("make a snapshot of volumes", "rbd:vms/db -r s3://backups/site-a"),
+    "restore": ("write a snapshot to a volume or stdout", "db@2026-03-01 db.img"),
+    "snapshots": ("list snapshots", "--stale 26h"),
+    "diff": ("show where two snapshots differ", "db@2026-03-01 db"),
+    "stats": ("show what the repository holds", "--json"),
+    "verify": ("check that snapshots can be restored", "--read-data=10%"),
+    "forget": ("give up snapshots, by id or by rules", "--all --keep-daily 7 --keep-monthly 12"),
+    "pin": ("keep snapshots from being forgotten", "db@2026-03-01"),
+    "unpin": ("let pinned snapshots be forgotten again", "3fa4c2d1"),
+    "prune": ("free the space of forgotten snapshots", "--max-unused 10%"),
+    "repair": ("heal damage and rebuild the index", "--from s3://offsite/site-a"),
+    "copy": ("copy snapshots to another repository", "--to s3://offsite/site-a"),
+    "untrack": ("remove blockhaul's snapshots and bitmaps from a source", "libvirt:db --all"),
+    "key add": ("add a password or key file", "--write-only --new-key-file agent.key"),
+    "key list": ("list the keys", "--json"),
+    "key passwd": ("replace the secret in use", "--new-password-file new.txt"),
+    "key remove": ("remove a key", "3fa4c2d1"),
+}
+_SNAPSHOT_HELP = "an id or its prefix, a name (its newest snapshot), NAME@TIME, or latest"
+_SOURCE_HELP = (
+    "a file or device, qcow2:PATH (or vmdk:, vhdx:), an NBD URI, rbd:POOL/IMAGE[@SNAP], "
+    "qmp:SOCKET#NODE, libvirt:DOMAIN, lvm:VG/LV or ebs:SNAPSHOT-ID"
+)
+_TARGET_HELP = (
+    "a file, device or directory, - for stdout, qcow2:PATH, an NBD URI, rbd:POOL/IMAGE, "
+    "lvm:VG/LV or ebs:new"
+)
+_READERS = ("restore", "snapshots", "diff", "stats", "verify", "copy", "key list")
+_PERIODS = {
+    "hourly": "hours",
+    "daily": "days",
+    "weekly": "weeks",
+    "monthly": "months",
+    "yearly": "years",
+}
+
+
+def add_options(parser: ArgumentParser, command: str) -> None:
+    add = parser.add_argument
+    match command:
+        case "init":
+            add("--block-size", type=parse_size, metavar="SIZE", help="16K to 4M (default 256K)")
+            tier = "of the data, such as STANDARD_IA, GLACIER or DEEP_ARCHIVE; metadata stays hot"
+            add("--storage-class", metavar="CLASS", help=tier)
+            lock = "keep objects from deletion for this long, with S3 Object Lock"
+            add("--object-lock", type=parse_duration, metavar="DURATION", help=lock)
+            add("--object-lock-mode", metavar="MODE", help="governance or compliance")
+        case "backup":
+            _add_backup(parser)
+        case "restore":
+            add("snapshot", metavar="SNAPSHOT", help=_SNAPSHOT_HELP)
+            add("target", metavar="TARGET", help=_TARGET_HELP)
+            add("--overwrite", action="store_true", help="change an existing target in place")
+            add("--force-in-use", action="store_true", help="even if it is mounted or locked")
+            salvage = "write all that is readable, list the rest, and exit 4 if there is any"
+            add("--salvage", action="store_true", help=salvage)
+        case "snapshots":
+            add("name", metavar="NAME", nargs="?", help="only those with this name")
+            stale = "list the names with no snapshot this recent, and exit 1 if there is one"
+            add("--stale", type=parse_duration, metavar="DURATION", help=stale)
+            add("--forgotten", action="store_true", help="list those that are forgotten instead")
+        case "stats":
+            add("--cost", action="store_true", help="add what storing and using it costs")
+            add("--prices", metavar="FILE", help="a TOML price table, in place of the built-in one")
+        case "forget":
+            _add_forget(parser)
+        case "pin" | "unpin":
+            add("snapshots", metavar="SNAPSHOT", nargs="+", help=_SNAPSHOT_HELP)
+        case "prune":
+            _add_prune(parser)
+        case "repair":
+            add("--from", dest="other", metavar="REPO", help="heal from this copy")
+            source = "heal from the parts of this source that have not changed"
+            add("--source", action="append", default=[], metavar="SOURCE", help=source)
+            _add_secret(
+                parser, "from-", "the copy's secret (or BLOCKHAUL_FROM_PASSWORD; default: the same)"
+            )
+        case "copy":
+            add("snapshots", metavar="SNAPSHOT", nargs="*", help=f"{_SNAPSHOT_HELP} (default: all)")
+            add("--to", dest="other", required=True, metavar="REPO", help="made by `init`")
+            _add_secret(
+                parser, "to-", "the copy's secret (or BLOCKHAUL_TO_PASSWORD; default: the same)"
+            )
+        case "diff":
+            add("old", metavar="SNAPSHOT", help=_SNAPSHOT_HELP)
+            add("new", metavar="SNAPSHOT", help="the one to compare it with")
+        case "verify":
+            add("snapshot", metavar="SNAPSHOT", nargs="?", help=f"{_SNAPSHOT_HELP} (default: all)")
+            share = "read the packs back: all with no value, or a share such as 10%% or 2/7"
+            add("--read-data", metavar="SHARE", default=False, help=share)
+            add("--against", metavar="SOURCE", help="compare with this source")
+        case "untrack":
+            add("source", metavar="SOURCE", help=_SOURCE_HELP)
+            everyone = "those of every repository; the default if no repository is given"
+            add("--all", action="store_true", help=everyone)
+        case "key add":
+            add("--write-only", action="store_true", help="it can back up, and cannot read data")
+            add("--label", type=str, default="", help="shown by `key list`")
+        case "key remove":
+            add("key", metavar="ID", help="the key's id or its prefix")
+    if command in ("key add", "key passwd"):
+        _add_secret(parser, "new-", "new secret (or BLOCKHAUL_NEW_PASSWORD, or a prompt)")
+    if command in ("restore", "diff", "verify"):
+        add("--member", metavar="NAME", help="one of the snapshot's members")
+    if command in ("restore", "untrack", "key remove", "forget", "prune", "repair", "copy"):
+        add("--dry-run", action="store_true", help="say what would be done, and change nothing")
+    if command in ("restore", "verify", "copy", "repair"):
+        _add_thawing(parser)
+    if command in _READERS:
+        add("--as-of", metavar="TIME", help="open a versioned bucket as it was at this local time")
+    if command in ("backup", "restore", "verify", "prune", "repair", "copy"):
+        add("--cpus", type=int, metavar="N", help="cores to use (default: all)")
+        memory = "memory to use, at least 128M (default: 256M, and more past two cores)"
+        add("--memory", type=parse_size, metavar="SIZE", help=memory)
+    add("--json", action="store_true", help="print the result as one JSON document")
+    add("-q", "--quiet", action="store_true", help="show no progress")
+    _add_repository(parser)
+    _add_secret(parser, "", "secret (or BLOCKHAUL_PASSWORD, or a prompt)")
+
+
+def _add_backup(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("sources", metavar="SOURCE", nargs="*", help=f"{_SOURCE_HELP}. Several make one snapshot")
+    each = "make a snapshot of each match, as of 'rbd:POOL/*', 'libvirt:*' or '*.img'"
+    add("--each", action="append", default=[], metavar="PATTERN", help=each)
+    add("--jobs", type=int, metavar="N", help="with --each, how many at a time (default 1)")
+    add("--pre-command", metavar="COMMAND", help="run before the snapshot's instant; may abort it")
+    add("--post-command", metavar="COMMAND", help="run after it, whatever happens")
+    add("--name", help="what the snapshot is a backup of (default: HOST:ABSOLUTE-PATH)")
+    add("--tag", action="append", default=[], help="may be given more than once")
+    add("--parent", metavar="SNAPSHOT", help="build on this one (default: the name's newest)")
+    changed = 'read only these ranges: a JSON list of {"offset", "length"}, counted from --parent'
+    add("--changed", metavar="EXTENTS.json", help=changed)
+    add("--rescan", action="store_true", help="read everything, whatever is said to have changed")
+    level = "auto (the default), off, or a zstd level from -7 to 19"
+    add("--compression", type=parse_compression, default="auto", metavar="LEVEL", help=level)
+    size = "16K to 4M (default: the parent's, or the repository's)"
+    add("--block-size", type=parse_size, metavar="SIZE", help=size)
+    ageing = "store scattered old blocks again, up to this share of the changes (default 10%%)"
+    add("--ageing", type=parse_percent, metavar="SHARE", help=ageing)
+    every = "how often to checkpoint (default: every 10s at first, slowing to every 5m)"
+    add("--checkpoint-every", type=parse_duration, metavar="DURATION", help=every)
+
+
+def _add_forget(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("snapshots", metavar="ID", nargs="*", help="a snapshot's id or its prefix")
+    add("--undo", action="store_true", help="bring these back, if they are not pruned yet")
+    add = parser.add_argument_group("which snapshots the rules apply to").add_argument
+    add("--name", action="append", default=[], metavar="GLOB", help="those with such a name")
+    add("--tag", action="append", default=[], help="those with this tag")
+    add("--all", action="store_true", help="all")
+    add = parser.add_argument_group(
+        "rules: for each name, what any of them keeps stays"
+    ).add_argument
+    add("--keep-last", type=int, metavar="N", help="the newest N")
+    within = "those this close to the newest"
+    add("--keep-within", type=parse_duration, metavar="DURATION", help=within)
+    for rule, periods in _PERIODS.items():
+        newest = f"the newest of each of the last N {periods} that have one"
+        add(f"--keep-{rule}", type=int, metavar="N", help=newest)
+
+
+def _add_prune(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    unused = "rewrite packs until unused data is at most this share of the rest (default 5%%)"
+    add("--max-unused", type=parse_percent, metavar="SHARE", help=unused)
+    grace = "leave what was forgotten this recently (default 3d)"
+    add("--grace", type=parse_duration, metavar="DURATION", help=grace)
+    add("--wait", action="store_true", help="wait for running backups, and not for the next prune")
+    silence = "take a backup for dead after this long without a sign of life (default 40m)"
+    add("--dead-after", type=parse_duration, metavar="DURATION", help=silence)
+    add("--exclusive", action="store_true", help="your word that nothing else uses the repository")
+
+
+def _add_thawing(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("archived data").add_argument
+    add("--thaw-tier", metavar="TIER", help="expedited, standard (the default) or bulk")
+    add("--thaw-days", type=int, metavar="N", help="how long thawed packs stay readable")
+    add(
+        "--no-wait", action="store_true", help="ask for the packs, and exit 1 if they are not ready"
+    )
+
+
+def _add_repository(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("repository").add_argument
+    where = "a directory or s3://bucket/prefix (or BLOCKHAUL_REPOSITORY)"
+    add("-r", "--repository", metavar="REPO", help=where)
+    silence = "how long a connection may be silent (default 30s)"
+    add("--timeout", type=parse_duration, metavar="DURATION", help=silence)
+    patience = "how long to retry a request (default 5m, and 15m when throttled)"
+    add("--retry-for", type=parse_duration, metavar="DURATION", help=patience)
+
+
+def _add_secret(parser: ArgumentParser, prefix: str, title: str) -> None:
+    add = parser.add_argument_group(title).add_mutually_exclusive_group().add_argument
+    add(f"--{prefix}password-file", metavar="PATH", help="its first line is the password")
+    add(f"--{prefix}password-command", metavar="COMMAND", help="it prints the password")
+    made = (
+        "; generated if it does not exist"
+        if prefix == "new-" or parser.prog.endswith("init")
+        else ""
+    )
+    add(f"--{prefix}key-file", metavar="PATH", help=f"a file of random content{made}")

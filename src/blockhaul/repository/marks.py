@@ -1,0 +1,66 @@
+"""The `marks/` objects: whether a snapshot is forgotten or pinned. Its highest mark holds."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from blockhaul.repository.repo import Repo
+from blockhaul.runtime.errors import DamageError, ObjectMissingError
+from blockhaul.runtime.pool import Pool
+
+State = Literal["forgotten", "kept", "pinned"]
+
+_NAME = re.compile(r"marks/([0-9a-f]{32})/([1-9][0-9]{0,9})")
+
+
+class _MarkRecord(msgspec.Struct, frozen=True):
+    state: State
+
+
+class MarkObject(NamedTuple):
+    snapshot: str
+    number: int
+    name: str
+    time: float  # by the store's clock
+
+
+class Mark(NamedTuple):
+    """The default is that of a snapshot with no mark."""
+
+    number: int = 0
+    state: State = "kept"
+    time: float = 0.0
+
+
+def list_marks(repo: Repo, snapshot: str | None = None) -> Iterator[MarkObject]:
+    for found in repo.store.list(f"marks/{snapshot}/" if snapshot else "marks/"):
+        if match := _NAME.fullmatch(found.name):
+            yield MarkObject(match[1], int(match[2]), found.name, found.time)
+
+
+def read_marks(repo: Repo, listed: Iterable[MarkObject]) -> dict[str, Mark]:
+    """The mark that holds for each snapshot. One that is unreadable keeps its snapshot."""
+    highest = {each.snapshot: each for each in sorted(listed)}
+
+    def read(found: MarkObject) -> Mark:
+        try:
+            return Mark(found.number, repo.read_record(found.name, _MarkRecord).state, found.time)
+        except ObjectMissingError:  # a prune swept it, so its snapshot no longer counts
+            return Mark(found.number)
+        except DamageError as error:
+            repo.job.warn(f"{error}, so its snapshot is taken as pinned; unpin it to mend that")
+            return Mark(found.number, "pinned", found.time)
+
+    with Pool(repo.job, repo.job.budget.fetchers, "marks") as pool:
+        return dict(zip(highest, pool.map(read, highest.values()), strict=True))
+
+
+def read_mark(repo: Repo, snapshot: str) -> Mark:
+    return read_marks(repo, list_marks(repo, snapshot)).get(snapshot, Mark())
+
+
+def put_mark(repo: Repo, snapshot: str, after: Mark, state: State) -> bool:
+    """False if another mark came first. Then read the marks again."""
+    return repo.claim(f"marks/{snapshot}/{after.number + 1}", _MarkRecord(state))
