@@ -3,6 +3,7 @@
 from blockhaul.api.jobs import Jobs, spelled
 from blockhaul.engine.catalog import Snapshot, find_member, find_snapshot
 from blockhaul.engine.restore import Destination, RestoreResult, restore
+from blockhaul.engine.thaw import Thawing
 from blockhaul.repository.block_reader import SnapshotVolume
 from blockhaul.repository.checks import recording_damage
 from blockhaul.repository.map_reader import MapReader, NodeReader
@@ -10,6 +11,9 @@ from blockhaul.runtime.budget import Budget
 from blockhaul.runtime.job import Observer
 from blockhaul.volumes.backend import TargetRules
 from blockhaul.volumes.base import Volume
+
+
+__all__ = ["Restoring", "Thawing"]
 
 
 class Restoring(Jobs):
