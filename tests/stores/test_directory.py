@@ -4,7 +4,8 @@ import stat
 
 import pytest
 
-from blockhaul.runtime.errors import DeniedError, (
+from blockhaul.runtime.errors import (
+    DeniedError,
     ObjectExistsError,
     ObjectMissingError,
     StoreError,
