@@ -73,7 +73,7 @@ class _Findings:
             self.problems[str(problem)] = None
 
     def bad_node(self, ref: Ref, error: DamageError) -> None:
-        self.locations.blobs[ref.pack].add(ref.ordinal)
+        self.locations.add(ref.pack, 1 << ref.ordinal)
         self.report(error)
 
     def bad_snapshot(self, key: SnapshotKey, error: DamageError) -> None:
@@ -138,11 +138,7 @@ def _any_pruned(repo: Repo, snapshots: Iterable[StoredSnapshot]) -> bool:
 
 def _suspects(needs: Needs, known: Damage) -> set[PackId]:
     """Packs with needed blobs that were found bad before. They may have been put back since."""
-    return {
-        pack
-        for pack, needed in needs.ordinals.items()
-        if pack in known.packs or any(needed >> n & 1 for n in known.blobs.get(pack, ()))
-    }
+    return {pack for pack, needed in needs.ordinals.items() if needed & known.of(pack)}
 
 
 def _find_needs(nodes: NodeReader, snapshots: Iterable[StoredSnapshot]) -> dict[str, Needs]:

@@ -109,10 +109,10 @@ def check_packs(
                     if ref in known or ref.ordinal not in table:
                         del damaged[ref]
         except DamageError as error:
-            found.packs.add(pack)
+            found.add(pack)
             report(error)
         for ref, cause in damaged.items():
-            found.blobs[pack].add(ref.ordinal)
+            found.add(pack, 1 << ref.ordinal)
             report(cause)
         job.advance(needs.sizes[pack] if pack in to_read else 0)
 
