@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.sources.contract")
-pytest_plugins = ["tests.support.guest", "tests.support.minio"]
+pytest_plugins = ["tests.support.guest", "tests.support.minio", "tests.support.moto"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -3,18 +3,23 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from typing import Self
 
 from blockhaul.api.backing_up import BackingUp
 from blockhaul.api.checking import Checking
 from blockhaul.api.restoring import Restoring
 from blockhaul.api.retention import Retention
+from blockhaul.engine.catalog import _end_of
 from blockhaul.engine.keys import Key, add_key, list_keys, remove_key, replace_key
 from blockhaul.repository.config import DEFAULT_BLOCK_SIZE
+from blockhaul.repository.locks import parse_lock
 from blockhaul.repository.repo import create_repo, open_repo
+from blockhaul.repository.reserve import keep_reserve
 from blockhaul.repository.secrets import Secret
 from blockhaul.runtime.job import Job, Observer
 from blockhaul.stores.base import Store
+from blockhaul.stores.classes import class_named, parse_class
 from blockhaul.stores.location import DEFAULT_TIMEOUT, open_store
 from blockhaul.stores.retrying import RetryPolicy
 
@@ -35,14 +40,23 @@ class Repository(BackingUp, Restoring, Checking, Retention):
         secret: Secret | Callable[[], Secret],
         *,
         block_size: int = DEFAULT_BLOCK_SIZE,
+        storage_class: str | None = None,
+        object_lock: float | None = None,
+        object_lock_mode: str | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         retry: RetryPolicy | None = None,
         observer: Observer | None = None,
     ) -> Self:
-        """Make a repository in an empty directory or S3 prefix. The arguments are as for `open`."""
+        """Make a repository in an empty directory or S3 prefix.
+
+        On S3, data goes to `storage_class`, and all that a restore needs is locked for
+        `object_lock` seconds, in "governance" or "compliance" mode. The rest is as for `open`.
+        """
+        layout = block_size, parse_class(storage_class), parse_lock(object_lock, object_lock_mode)
         with _connect(location, timeout) as store:
             job = Job(observer=observer)
-            repo = create_repo(store, retry or RetryPolicy(), job, _asker(secret), block_size)
+            repo = create_repo(store, retry or RetryPolicy(), job, _asker(secret), *layout)
+            keep_reserve(repo)
             return cls(repo, observer)
 
     @classmethod
@@ -51,6 +65,7 @@ class Repository(BackingUp, Restoring, Checking, Retention):
         location: Location,
         secret: Secret | Callable[[], Secret],
         *,
+        as_of: datetime | str | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         retry: RetryPolicy | None = None,
         observer: Observer | None = None,
@@ -59,10 +74,15 @@ class Repository(BackingUp, Restoring, Checking, Retention):
 
         A function given as `secret` is called only once the repository is found. `timeout` is
         how many seconds a connection may be silent. `observer` hears from every job.
+
+        With `as_of`, a versioned bucket is opened as it was then, for reading only. Text is a
+        local time, where a bare date means that day's end.
         """
+        moment = _end_of(as_of) / 1e9 if isinstance(as_of, str) else as_of and as_of.timestamp()
         with _connect(location, timeout) as store:
             job = Job(observer=observer)
-            return cls(open_repo(store, retry or RetryPolicy(), job, _asker(secret)), observer)
+            repo = open_repo(store, retry or RetryPolicy(), job, _asker(secret), moment)
+            return cls(repo, observer)
 
     def __enter__(self) -> Self:
         return self
@@ -84,6 +104,22 @@ class Repository(BackingUp, Restoring, Checking, Retention):
     @property
     def block_size(self) -> int:
         return self._repo.config.block_size
+
+    @property
+    def storage_class(self) -> str:
+        """Of the data. All else is in the bucket's default class."""
+        return class_named(self._repo.config.storage_class).name
+
+    @property
+    def object_lock(self) -> int | None:
+        """For how many seconds objects are locked."""
+        lock = self._repo.config.object_lock
+        return lock.seconds if lock else None
+
+    @property
+    def object_lock_mode(self) -> str | None:
+        lock = self._repo.config.object_lock
+        return lock.mode.lower() if lock else None
 
     def keys(self) -> list[Key]:
         with self._job() as repo:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from blockhaul.api import (
@@ -16,12 +16,14 @@ from blockhaul.api import (
     Secret,
     Source,
     UsageError,
+    WrongSecretError,
 )
 from blockhaul.cli.output import say
 from blockhaul.cli.progress import Reporter
-from blockhaul.cli.secrets import get_secret, names_secret
+from blockhaul.cli.secrets import get_secret, names_secret, password_variable
 
 _LONGEST_TIMEOUT = 86400
+_INIT_OPTIONS = ("block_size", "storage_class", "object_lock", "object_lock_mode")
 
 
 @contextlib.contextmanager
@@ -30,17 +32,57 @@ def connect(arguments: Namespace, *, sources: Sequence[Source] = ()) -> Iterator
     with Reporter(quiet=arguments.quiet) as reporter:
         settings = {"observer": reporter, **_store_settings(arguments)}
         creating = arguments.command == "init"
-        if creating and arguments.block_size is not None:
-            settings["block_size"] = arguments.block_size
+        for name in _INIT_OPTIONS if creating else ("as_of",):
+            if (value := getattr(arguments, name, None)) is not None:
+                settings[name] = value
         if (location := named_repository(arguments)) is None:
             repository = _default_repository(arguments, sources, settings)
         else:
             start = Repository.create if creating else Repository.open
-            repository = start(
-                location, lambda: get_secret(arguments, creating=creating), **settings
-            )
+            secret = _kept(arguments, lambda: get_secret(arguments, creating=creating))
+            repository = start(location, secret, **settings)
         with repository:
             yield repository
+
+
+@contextlib.contextmanager
+def connect_other(arguments: Namespace, prefix: str) -> Iterator[Repository]:
+    """The repository of --to or --from, for the prefix "to-" or "from-". Use it within `connect`.
+
+    Unless it is given a secret of its own, it is opened with that of the first.
+    """
+    prefix = prefix.rstrip("-") + "-"
+    variable = password_variable(prefix)
+    has_own = names_secret(arguments, prefix) or variable in os.environ
+
+    def secret() -> Secret:
+        if has_own:
+            return get_secret(arguments, prefix=prefix)
+        return getattr(arguments, "secret", None) or get_secret(arguments)
+
+    with Reporter(quiet=arguments.quiet) as reporter:
+        settings = {"observer": reporter, **_store_settings(arguments)}
+        try:
+            repository = Repository.open(arguments.other, secret, **settings)
+        except WrongSecretError as error:
+            if has_own:
+                raise
+            raise WrongSecretError(
+                f"{error}, or give its own secret in {variable}, --{prefix}password-file or "
+                f"--{prefix}key-file"
+            ) from None
+        with repository:
+            yield repository
+
+
+def _kept(arguments: Namespace, ask: Callable[[], Secret]) -> Callable[[], Secret]:
+    """Keeps the answer for `connect_other`, so that no prompt or command runs twice."""
+
+    def secret() -> Secret:
+        answer = arguments.secret = ask()
+        return answer
+
+    return secret
 
 
 def named_repository(arguments: Namespace) -> str | None:
@@ -86,7 +128,7 @@ def _default_repository(
     if arguments.command == "init":
         return Repository.create(location, lambda: secret(creating=True), **settings)
     try:
-        return Repository.open(location, secret, **settings)
+        return Repository.open(location, _kept(arguments, secret), **settings)
     except NoRepositoryError:
         if not sources:
             raise NoRepositoryError(

@@ -12,28 +12,27 @@ _MOST_BYTES = 1 << 20
 _INVISIBLE = re.compile(r"^\s|\s$|[\x00-\x1f\x7f-\xa0]")
 
 
-def names_secret(arguments: Namespace) -> bool:
-    options = (arguments.key_file, arguments.password_file, arguments.password_command)
-    return any(option is not None for option in options)
+def names_secret(arguments: Namespace, prefix: str = "") -> bool:
+    names = ("key-file", "password-file", "password-command")
+    return any(_option(arguments, prefix + name) is not None for name in names)
+
+
+def password_variable(prefix: str) -> str:
+    return f"BLOCKHAUL_{prefix}PASSWORD".upper().replace("-", "_")
 
 
 def get_secret(arguments: Namespace, *, prefix: str = "", creating: bool = False) -> Secret:
-    """`prefix` is "new-" for the secret that a `key` command sets."""
-
-    def option(name: str) -> str | None:
-        value: str | None = getattr(arguments, (prefix + name).replace("-", "_"))
-        return value
-
-    variable = f"BLOCKHAUL_{prefix}PASSWORD".upper().replace("-", "_")
-    if (path := option("key-file")) is not None:
+    """`prefix` is "new-" for the secret that a `key` command sets, or "to-" or "from-"."""
+    variable = password_variable(prefix)
+    if (path := _option(arguments, f"{prefix}key-file")) is not None:
         if creating and not os.path.lexists(path):
             key = KeyFile.generate(path)
             say(f"generated the key file {path}; keep a copy, since nothing opens without it")
             return key
         return KeyFile(path)
-    if (path := option("password-file")) is not None:
+    if (path := _option(arguments, f"{prefix}password-file")) is not None:
         return _first_line(_read_file(path), f"the password file {path}", creating)
-    if (command := option("password-command")) is not None:
+    if (command := _option(arguments, f"{prefix}password-command")) is not None:
         return _first_line(_run(command), "the password command's output", creating)
     if variable in os.environ:
         return Password(os.environ[variable])
@@ -43,6 +42,11 @@ def get_secret(arguments: Namespace, *, prefix: str = "", creating: bool = False
             f"set {variable}, or pass --{prefix}password-file or --{prefix}key-file"
         )
     return _prompt(creating)
+
+
+def _option(arguments: Namespace, name: str) -> str | None:
+    value: str | None = getattr(arguments, name.replace("-", "_"))
+    return value
 
 
 def _read_file(path: str) -> bytes:

@@ -10,6 +10,7 @@ from blockhaul.repository.keyring import Keyring
 from blockhaul.repository.keys import (
     KEYS,
     MAX_KEYS,
+    REMOVED,
     KeyInfo,
     key_ids,
     read_key,
@@ -21,6 +22,7 @@ from blockhaul.repository.secrets import Secret
 from blockhaul.runtime.errors import (
     BlockhaulError,
     DamageError,
+    DeniedError,
     ObjectMissingError,
     StoreError,
     UsageError,
@@ -67,7 +69,7 @@ def replace_key(repo: Repo, secret: Secret) -> Key:
     _refuse_taken(repo, secret, but=repo.key_id)
     new = _store(repo, repo.keyring, secret, _describe(repo, repo.key_id).label)
     try:
-        repo.store.delete(KEYS + repo.key_id)
+        _remove(repo, repo.key_id)
     except StoreError as error:
         raise StoreError(
             f"the new secret works, but so does the old one until `blockhaul key remove "
@@ -90,11 +92,52 @@ def remove_key(repo: Repo, wanted: str, *, dry_run: bool) -> Key:
         raise last
     if not dry_run:
         stored = repo.store.get(KEYS + key.id)
-        repo.store.delete(KEYS + key.id)
+        deleted = _remove(repo, key.id)
         if not any(other.can_read for other in list_keys(repo)):  # the other went meanwhile
-            repo.store.put(KEYS + key.id, stored)
+            if deleted:
+                repo.write_new(KEYS + key.id, stored)
+            else:
+                repo.store.delete(KEYS + key.id + REMOVED)
             raise last
     return key
+
+
+def delete_removed_keys(repo: Repo) -> set[str]:
+    """Delete the keys that were removed while locked. Returns the names of those still locked."""
+    notes = [found.name for found in repo.store.list(KEYS) if found.name.endswith(REMOVED)]
+    if not notes or not any(key.can_read for key in list_keys(repo)):
+        return set()
+    locked = set()
+    for note in notes:
+        name = note.removesuffix(REMOVED)
+        try:
+            repo.read_record(note, bool)  # only a holder of the keyring can have written it
+            repo.store.delete(name)
+            repo.store.delete(note)
+        except DeniedError:
+            locked.add(name)
+        except (DamageError, ObjectMissingError):
+            continue
+    return locked
+
+
+def _remove(repo: Repo, key_id: str) -> bool:
+    """False if the key is locked. Then a note takes it out of use, and a later prune deletes it."""
+    name = KEYS + key_id
+    try:
+        repo.store.delete(name)
+    except DeniedError:
+        held = repo.store.retention(name) if repo.config.object_lock else None
+        if held is None or held.until <= repo.store.now():
+            raise
+        repo.write_record(name + REMOVED, True)
+        repo.job.warn(
+            f"blockhaul no longer accepts key {key_id}, but its object is locked until "
+            f"{datetime.fromtimestamp(held.until):%Y-%m-%d %H:%M}. Until a prune deletes it after "
+            "that, its secret and access to the bucket are enough to get at the keyring"
+        )
+        return False
+    return True
 
 
 def _store(repo: Repo, keyring: Keyring, secret: Secret, label: str) -> Key:

@@ -8,10 +8,12 @@ from blockhaul.repository.keyring import Bytes32
 from blockhaul.repository.sealing import Sealer, disclose, enclose
 from blockhaul.runtime.buffers import KIB, MIB
 from blockhaul.runtime.errors import DamageError, NewerFormatError, UsageError
+from blockhaul.stores.base import LockMode
 
 CONFIG = "config"
 FORMAT_VERSION = 1
-KNOWN_FEATURES: frozenset[str] = frozenset()
+STORAGE_CLASS, OBJECT_LOCK = "storage-class", "object-lock"
+KNOWN_FEATURES = frozenset({STORAGE_CLASS, OBJECT_LOCK})
 
 DEFAULT_BLOCK_SIZE = 256 * KIB
 MIN_BLOCK_SIZE = 16 * KIB
@@ -29,12 +31,18 @@ class SealedConfig(msgspec.Struct, frozen=True):
     sealed: bytes
 
 
+class ObjectLock(msgspec.Struct, frozen=True):
+    mode: LockMode
+    seconds: int
+
+
 class Config(msgspec.Struct, frozen=True):
     version: int
     repository: Bytes32
     features: list[str]
     block_size: BlockSize
     storage_class: str | None = None  # of the data packs, if it is not the store's default
+    object_lock: ObjectLock | None = None
 
 
 def check_block_size(size: int) -> None:

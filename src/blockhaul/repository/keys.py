@@ -1,5 +1,6 @@
 """The `keys/` objects: each is the keyring, wrapped by one secret."""
 
+import contextlib
 import os
 import re
 import time
@@ -11,12 +12,18 @@ import msgspec
 from blockhaul.repository.keyring import Bytes32, Keyring
 from blockhaul.repository.sealing import Sealer, derive, disclose, enclose
 from blockhaul.repository.secrets import Password, Secret
-from blockhaul.runtime.errors import DamageError, ObjectMissingError, WrongSecretError
+from blockhaul.runtime.errors import (
+    DamageError,
+    ObjectExistsError,
+    ObjectMissingError,
+    WrongSecretError,
+)
 from blockhaul.runtime.text import host_name
 from blockhaul.stores.base import Store
 
 KEYS = "keys/"
 MAX_KEYS = 1000
+REMOVED = ".removed"  # ends the name of the note that a key is removed, while its object is locked
 _NAME = re.compile(r"keys/([0-9a-f]{16})")
 
 
@@ -47,7 +54,9 @@ class StoredKey(msgspec.Struct, frozen=True):
 
 
 def key_ids(store: Store) -> Iterator[str]:
-    return (match[1] for found in store.list_sorted(KEYS) if (match := _NAME.fullmatch(found.name)))
+    names = {found.name for found in store.list(KEYS)}
+    in_use = sorted(name for name in names if name + REMOVED not in names)
+    return (match[1] for name in in_use if (match := _NAME.fullmatch(name)))
 
 
 def read_key(store: Store, key_id: str) -> StoredKey:
@@ -64,7 +73,8 @@ def write_key(
     info = KeyInfo(time.time_ns(), host_name(), label, keyring.write_only)
     sealed_info = Sealer(keyring.metadata_key, repository_id).seal_record(name, info)
     stored = StoredKey(stretching, salt, wrapper.seal_record(name, keyring), sealed_info)
-    store.put(name, enclose(stored))
+    with contextlib.suppress(ObjectExistsError):  # an earlier attempt, whose reply was lost
+        store.put(name, enclose(stored), if_absent=True)
     return key_id
 
 

@@ -10,7 +10,10 @@ from blake3 import blake3
 from blockhaul.repository.config import (
     CONFIG,
     FORMAT_VERSION,
+    OBJECT_LOCK,
+    STORAGE_CLASS,
     Config,
+    ObjectLock,
     check_block_size,
     decode_config,
     encode_config,
@@ -18,6 +21,7 @@ from blockhaul.repository.config import (
 )
 from blockhaul.repository.keyring import Keyring
 from blockhaul.repository.keys import KEYS, key_ids, unlock, write_key
+from blockhaul.repository.locks import lock_new_repository, placement_rule
 from blockhaul.repository.sealing import Record, Sealer
 from blockhaul.repository.secrets import Secret
 from blockhaul.runtime.buffers import Bytes
@@ -28,9 +32,10 @@ from blockhaul.runtime.errors import (
     ObjectMissingError,
     RepositoryExistsError,
     StoreError,
+    UsageError,
 )
 from blockhaul.runtime.job import Job
-from blockhaul.stores.base import Store
+from blockhaul.stores.base import Placement, Store
 from blockhaul.stores.metered import MeteredStore
 from blockhaul.stores.probe import PROBE_PREFIX, probe
 from blockhaul.stores.retrying import RetryingStore, RetryPolicy
@@ -90,11 +95,21 @@ class Repo:
 
 
 def create_repo(
-    backend: Store, retry: RetryPolicy, job: Job, ask: Callable[[], Secret], block_size: int
+    backend: Store,
+    retry: RetryPolicy,
+    job: Job,
+    ask: Callable[[], Secret],
+    block_size: int,
+    storage_class: str | None = None,
+    lock: ObjectLock | None = None,
 ) -> Repo:
     check_block_size(block_size)
     store = _wrap(backend, job, retry, reached=False)
     _require_empty(store)
+    if (storage_class or lock) and (
+        warning := store.check_placement(Placement(storage_class, lock.mode if lock else None))
+    ):
+        job.warn(warning)
     secret = ask()
     leftovers = list(key_ids(store))
     if not probe(store):
@@ -104,7 +119,8 @@ def create_repo(
             "but nothing may delete from the repository while one runs"
         )
     keyring = Keyring.generate()
-    config = Config(FORMAT_VERSION, os.urandom(32), [], block_size)
+    features = [STORAGE_CLASS] * bool(storage_class) + [OBJECT_LOCK] * bool(lock)
+    config = Config(FORMAT_VERSION, os.urandom(32), features, block_size, storage_class, lock)
     # The key comes first, so that no crash leaves a config that nothing opens.
     key_id = write_key(store, config.repository, keyring, secret, "")
     repo = Repo(backend, retry, job, config, key_id, keyring)
@@ -115,14 +131,30 @@ def create_repo(
     with contextlib.suppress(StoreError):
         for leftover in leftovers:  # of an `init` that did not finish; they would look damaged
             store.delete(KEYS + leftover)
+    if lock:  # last, so that an `init` that fails leaves nothing locked
+        lock_new_repository(store, repo.sealer, lock, KEYS + key_id)
+    store.place(placement_rule(config))
     return repo
 
 
-def open_repo(backend: Store, retry: RetryPolicy, job: Job, ask: Callable[[], Secret]) -> Repo:
+def open_repo(
+    backend: Store,
+    retry: RetryPolicy,
+    job: Job,
+    ask: Callable[[], Secret],
+    as_of: float | None = None,
+) -> Repo:
+    if as_of is not None:
+        backend = _past(backend, retry, job, as_of)
     store = _wrap(backend, job, retry, reached=False)
     try:
         outer = decode_config(store.get(CONFIG))
     except ObjectMissingError:
+        if as_of is not None:
+            raise NoRepositoryError(
+                f"there was no repository at {store.location} at that time; "
+                "check the location, or give another time"
+            ) from None
         if any(store.list("snapshots/")) and any(store.list(KEYS)):
             raise DamageError(
                 f"{store.location} has snapshots but no {CONFIG}; put that object back from a copy"
@@ -133,7 +165,18 @@ def open_repo(backend: Store, retry: RetryPolicy, job: Job, ask: Callable[[], Se
         ) from None
     key_id, keyring = unlock(store, outer.repository, ask())
     config = open_config(outer, Sealer(keyring.metadata_key, outer.repository))
+    store.place(placement_rule(config))
     return Repo(backend, retry, job, config, key_id, keyring)
+
+
+def _past(backend: Store, retry: RetryPolicy, job: Job, moment: float) -> Store:
+    store = _wrap(backend, job, retry, reached=False)
+    if not store.is_versioned():
+        raise UsageError(
+            f"{store.location} keeps no versions, so it cannot be opened as it was; "
+            "that takes an S3 bucket with versioning turned on"
+        )
+    return backend.as_of(moment)
 
 
 def _wrap(backend: Store, job: Job, retry: RetryPolicy, *, reached: bool) -> Store:

@@ -18,7 +18,7 @@ from blockhaul.runtime.errors import (
     TransientStoreError,
 )
 from blockhaul.runtime.newfile import TEMPORARY_PREFIX, NewFile
-from blockhaul.stores.base import ObjectInfo, Page, Store, check_size
+from blockhaul.stores.base import ObjectInfo, Page, Placement, Store, check_size
 
 _NEXT_STEPS = {
     errno.ENOSPC: "free some space there and try again; earlier snapshots are whole",
@@ -76,6 +76,11 @@ class DirectoryStore(Store):
         with self._explained("delete", name), contextlib.suppress(FileNotFoundError):
             path.unlink()
             sync_directory(path.parent)
+
+    def check_placement(self, placement: Placement) -> str | None:
+        if placement.storage_class:
+            raise self._lacks("storage classes")
+        return super().check_placement(placement)
 
     def _open(self, name: str) -> int:
         try:

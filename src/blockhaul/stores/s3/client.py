@@ -1,21 +1,28 @@
 """One signed request to a bucket, of any kind. A reply that is not a success is raised."""
 
+import base64
 import contextlib
 import functools
+import hashlib
 import time
 from collections.abc import Iterator, Mapping
+from email.message import Message
+from email.utils import parsedate_to_datetime
 from urllib.parse import quote, urlencode
+from xml.etree.ElementTree import Element
 
 from blockhaul.runtime.buffers import KIB, Bytes
 from blockhaul.runtime.errors import BlockhaulError, ObjectMissingError, TransientStoreError
 from blockhaul.stores.base import ClockSkewError
-from blockhaul.stores.s3.refusals import EXPIRED, Refusal
+from blockhaul.stores.s3.refusals import EXPIRED, Refusal, RefusedError, parse_xml, unix_time
 from blockhaul.stores.s3.settings import Route, Settings, new_session
 from blockhaul.stores.s3.signing import Signer
 from blockhaul.stores.s3.transport import Origin, Response, Transport
 
 SMALL_REPLY = 64 * KIB
-_VERBS = {"GET": "read", "PUT": "write", "DELETE": "delete"}
+_VERBS = {"GET": "read", "HEAD": "read", "PUT": "write", "DELETE": "delete"}
+_MISSING = ("NoSuchKey", "NoSuchVersion")
+_NAMESPACE = "http://s3.amazonaws.com/doc/2006-03-01/"
 
 
 class Client:
@@ -28,6 +35,8 @@ class Client:
         self._signer = Signer(session, "s3express" if self.settings.zone else "s3")
         self._transports: dict[Origin, Transport] = {}
         self._route = self._open_route(self.settings.region)
+        self._last_date = ("", 0.0)  # a reply's header, and when it came
+        self.saw_versions = False
 
     @contextlib.contextmanager
     def request(
@@ -38,8 +47,12 @@ class Client:
         query: Mapping[str, str] | None = None,
         headers: Mapping[str, str] | None = None,
         body: Bytes = b"",
+        doing: str = "",
     ) -> Iterator[Response]:
-        """With no key, the request is for the bucket. Header names are in lower case."""
+        """With no key, the request is for the bucket. Header names are in lower case.
+
+        `doing` is the verb for an error's message, where the method would mislead.
+        """
         for may_move in (True, False):
             route = self._route
             target = f"{route.path}/{quote(key)}" if key else route.path or "/"
@@ -50,18 +63,66 @@ class Client:
             sign = functools.partial(self._signer.sign, method, url, unsigned, route.region)
             with self._transports[route.origin].exchange(method, target, sign, body) as response:
                 if 200 <= response.status < 300:
+                    self._learn(response.headers)
                     yield response
                     return
                 text = response.read(SMALL_REPLY).decode(errors="replace")
             refusal = Refusal.parse(response.status, response.headers, text, self._signer.redact)
             misdirected = refusal.status in (301, 307, 400) and refusal.region != route.region
             if not (may_move and misdirected and refusal.region):
-                raise self._error(refusal, method, key, route)
+                raise self._error(refusal, method, key, route, doing)
             self._route = self._open_route(refusal.region)
+
+    def head(self, key: str, query: Mapping[str, str]) -> Message:
+        try:
+            with self.request("HEAD", key, query=query) as response:
+                return response.headers
+        except RefusedError:  # it has no body to say why, which the same GET will
+            with self.request("GET", key, query=query, headers={"range": "bytes=0-0"}) as response:
+                return response.headers
+
+    def get_xml(self, key: str, query: Mapping[str, str], *, doing: str) -> Element:
+        with self.request("GET", key, query=query, doing=doing) as response:
+            body = response.read(SMALL_REPLY)
+        try:
+            # A store that ignores the question lists the bucket, which answers nothing.
+            ignored = not body.strip() or b"<ListBucketResult" in body
+            return Element("") if ignored else parse_xml(body.decode())
+        except ValueError:
+            raise TransientStoreError(
+                f"cannot {doing} s3://{self.settings.bucket}/{key}: the reply came garbled"
+            ) from None
+
+    def send_xml(
+        self, method: str, key: str, query: Mapping[str, str], tag: str, content: str, *, doing: str
+    ) -> int:
+        """Returns the status."""
+        body = f'<{tag} xmlns="{_NAMESPACE}">{content}</{tag}>'.encode()
+        md5 = base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()
+        headers = {"content-md5": md5, "content-type": "application/xml"}
+        with self.request(
+            method, key, query=query, headers=headers, body=body, doing=doing
+        ) as response:
+            response.read(SMALL_REPLY)
+            return response.status
+
+    def now(self) -> float:
+        """By the store's clock, which it may trail by a second. Ours, until the store has told."""
+        date, heard = self._last_date
+        try:
+            return unix_time(parsedate_to_datetime(date)) + _uptime() - heard
+        except (ValueError, OverflowError):
+            return time.time() + self._signer.clock_offset
 
     def close(self) -> None:
         for transport in tuple(self._transports.values()):
             transport.close()
+
+    def _learn(self, headers: Message) -> None:
+        if date := headers["date"]:
+            self._last_date = (date, _uptime())
+        if headers.get("x-amz-version-id", "null") not in ("null", ""):
+            self.saw_versions = True
 
     def _open_route(self, region: str) -> Route:
         route = self.settings.route(region)
@@ -70,11 +131,14 @@ class Client:
             self._transports.setdefault(route.origin, transport)
         return route
 
-    def _error(self, refusal: Refusal, method: str, key: str, route: Route) -> BlockhaulError:
+    def _error(
+        self, refusal: Refusal, method: str, key: str, route: Route, doing: str
+    ) -> BlockhaulError:
         subject = f"s3://{self.settings.bucket}/{key}"
-        if key and method != "PUT" and (refusal.status, refusal.code) == (404, "NoSuchKey"):
+        is_upload = method == "PUT" and not doing
+        if key and not is_upload and refusal.status == 404 and refusal.code in _MISSING:
             return ObjectMissingError(f"{subject} does not exist")
-        verb = _VERBS.get(method, method) if key else "list"
+        verb = doing or (_VERBS.get(method, method) if key else "list")
         cause = f"cannot {verb} {subject}: {route.origin} answered {refusal}"
         if refusal.code == "RequestTimeTooSkewed":
             if refusal.server_time is None:
@@ -87,3 +151,7 @@ class Client:
         if refusal.code in EXPIRED and self._signer.renew():
             return TransientStoreError(cause)
         return refusal.error(cause)
+
+
+def _uptime() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)  # it goes on while the machine sleeps

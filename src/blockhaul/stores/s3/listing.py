@@ -12,8 +12,8 @@ from blockhaul.stores.base import ObjectInfo, Page
 from blockhaul.stores.s3.client import Client
 from blockhaul.stores.s3.refusals import fields_of, parse_xml, unix_time
 
-_LARGEST_REPLY = 8 * MIB  # a thousand of the longest keys take less than half
-_MOST_EMPTY_PAGES = 1000  # in a row; S3 sends some while it passes over delete markers
+LARGEST_REPLY = 8 * MIB  # a thousand of the longest keys take less than half
+MOST_EMPTY_PAGES = 1000  # in a row; S3 sends some while it passes over delete markers
 
 
 class _Reply(NamedTuple):
@@ -46,7 +46,7 @@ def list_page(client: Client, root: str, prefix: str, token: str | None) -> Page
     elif cursor.last_key:
         query["start-after"] = cursor.last_key
     with client.request("GET", query=query) as response:
-        body = response.read(_LARGEST_REPLY)
+        body = response.read(LARGEST_REPLY)
     try:
         reply = _parse(body)
     except (ValueError, KeyError, OverflowError):
@@ -98,7 +98,7 @@ def _advance(
         return objects, None
     if not token and not (ordered and objects and objects == reply.objects):
         raise ValueError("says that there are more keys, and gives no way to reach them")
-    if not objects and cursor.empty_pages >= _MOST_EMPTY_PAGES:
+    if not objects and cursor.empty_pages >= MOST_EMPTY_PAGES:
         raise ValueError("sends one empty page after another")
     pages = cursor.pages + 1
     return objects, _Cursor(

@@ -1,6 +1,7 @@
 """What an error reply from S3 means: whether to try again, and what to tell the user."""
 
 import contextlib
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -11,12 +12,15 @@ from xml.etree import ElementTree
 
 from blockhaul.runtime.errors import (
     BlockhaulError,
+    DeniedError,
     NoRepositoryError,
     StoreError,
+    StoreFullError,
     ThrottledError,
     TransientStoreError,
     UsageError,
 )
+from blockhaul.stores.base import ArchivedError
 from blockhaul.stores.s3.settings import REGION
 from blockhaul.stores.s3.transport import quotable
 
@@ -33,15 +37,19 @@ _TRANSIENT = (
     "XAmzContentChecksumMismatch",
 )
 _FULL = "free some space or raise the quota, and try again; earlier snapshots are whole"
+_DENIED = ("AccessDenied", "AllAccessDisabled", "MethodNotAllowed", "ObjectLocked")
+_LOCKED = re.compile(r"WORM protected|(protected|forbidden) by object lock", re.IGNORECASE)
+_NO_EXPEDITED = "GlacierExpeditedRetrievalNotAvailable"
 _NEXT_STEPS = {
     ("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "InvalidTokenId"): (
         "check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_SESSION_TOKEN, or AWS_PROFILE"
     ),
     EXPIRED: "get new credentials, or use a profile that refreshes them",
     ("AccessDenied", "AllAccessDisabled"): (
-        "check that the credentials may put, get and list (and, to remove anything, delete) there"
+        "check that the credentials may put, get and list there, and do what else this job needs"
     ),
-    ("InvalidObjectState",): "the object is archived; restore it in the store, then try again",
+    ("InvalidObjectState",): "the object is archived, and must be thawed before it is read",
+    (_NO_EXPEDITED,): "there is no capacity for that now; try later, or give --thaw-tier standard",
     ("AuthorizationHeaderMalformed", "PermanentRedirect", "InvalidRegion"): (
         "set AWS_REGION, and AWS_ENDPOINT_URL if it is set, to where the bucket is"
     ),
@@ -74,6 +82,22 @@ class RefusedError(StoreError):
         super().__init__(message)
         self.status = status
         self.code = code
+
+    @property
+    def is_unsupported(self) -> bool:
+        return self.status in (405, 501) or self.code == "NotImplemented"
+
+
+class _FullError(RefusedError, StoreFullError):
+    pass
+
+
+class _DeniedError(RefusedError, DeniedError):
+    pass
+
+
+class _ArchivedError(RefusedError, ArchivedError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -117,13 +141,18 @@ class Refusal:
         if code == "InvalidBucketName":
             return UsageError(f"{cause}; check the bucket's name")
         if status == 507 or "QuotaExceeded" in code or code.endswith("StorageFull"):
-            return RefusedError(f"{cause}; {_FULL}", status, code)
+            return _FullError(f"{cause}; {_FULL}", status, code)
+        if _LOCKED.search(self.message):  # MinIO calls that an InvalidRequest
+            return _DeniedError(f"{cause}; try again once its lock has lapsed", status, code)
         if status == 429 or code.startswith(_THROTTLED):
             return ThrottledError(cause)
         failing = status == 408 or (status >= 500 and status not in (501, 505))
-        if failing or code in _TRANSIENT or self.garbled:
+        if (failing and code != _NO_EXPEDITED) or code in _TRANSIENT or self.garbled:
             return TransientStoreError(cause)
-        return RefusedError(f"{cause}; {self._next_step()}", status, code)
+        kind = _ArchivedError if code == "InvalidObjectState" else RefusedError
+        return (_DeniedError if code in _DENIED else kind)(
+            f"{cause}; {self._next_step()}", status, code
+        )
 
     def _next_step(self) -> str:
         if not self.code:

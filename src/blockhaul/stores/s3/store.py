@@ -2,95 +2,120 @@
 
 import contextlib
 import math
-import re
+import os
+from collections.abc import Callable
+from email.message import Message
 
 from blockhaul.runtime.buffers import Bytes
-from blockhaul.runtime.errors import (
-    ObjectMissingError,
-    StoreError,
-    TransientStoreError,
-    UsageError,
-)
-from blockhaul.stores.base import MAX_GET_SIZE, Page, Store, check_size
+from blockhaul.runtime.errors import DeniedError, ObjectMissingError, StoreError, UsageError
+from blockhaul.stores.base import HistoryPage, Page, Placement, Retention, Store
+from blockhaul.stores.classes import CLASSES, STANDARD
+from blockhaul.stores.probe import PROBE_PREFIX
 from blockhaul.stores.s3.client import SMALL_REPLY, Client
 from blockhaul.stores.s3.listing import list_page
-from blockhaul.stores.s3.refusals import RefusedError
+from blockhaul.stores.s3.locking import check_bucket, lock_headers, put_retention
+from blockhaul.stores.s3.past import PastStore
+from blockhaul.stores.s3.reading import S3Reader
+from blockhaul.stores.s3.refusals import RefusedError, fields_of
 from blockhaul.stores.s3.settings import split_location
-from blockhaul.stores.s3.transport import Response
 from blockhaul.stores.s3.uploads import Uploader
+from blockhaul.stores.s3.versions import history_page, versions_of
 
-_CONTENT_RANGE = re.compile(r"bytes (\d{1,20})-(\d{1,20})/(\d{1,20}|\*)")
 _LONGEST_TIMEOUT = 1e6  # sockets overflow on much more
+_CLASS_HEADER = "x-amz-storage-class"
 
 
-class S3Store(Store):
+class S3Store(S3Reader):
     def __init__(self, location: str, *, timeout: float) -> None:
         """`timeout` is how many seconds a connection may be silent. Nothing is sent yet."""
         if math.isnan(timeout) or timeout <= 0:
             raise UsageError("the time-out must be more than 0 seconds")
-        bucket, self._root = split_location(location)
-        self._client = Client(bucket, min(timeout, _LONGEST_TIMEOUT))
+        bucket, root = split_location(location)
+        super().__init__(Client(bucket, min(timeout, _LONGEST_TIMEOUT)), root)
         self._uploader = Uploader(self._client)
-        self.location = f"s3://{bucket}/{self._root}".rstrip("/")
-        self.lists_in_order = self._client.settings.zone is None
+        self._rule: Callable[[str], Placement] = lambda name: Placement()
+        self.lists_in_order = self.may_have_versions = self._client.settings.zone is None
+        self._says_versioned = None if self.may_have_versions else False
 
     def put(self, name: str, data: Bytes, *, if_absent: bool = False) -> None:
-        self._uploader.put(self._root + name, data, if_absent=if_absent)
-
-    def get(self, name: str) -> bytes:
-        with self._client.request("GET", self._root + name) as response:
-            # Without a length, a dropped connection would pass for a damaged object.
-            if response.status != 200 or not response.delimited:
-                raise self._unexpected(name, "a reply that may not be the whole object")
-            check_size(name, response.length or 0)
-            data = response.read(MAX_GET_SIZE + 1)
-        check_size(name, len(data))
-        return data
-
-    def get_into(self, name: str, offset: int, buffer: memoryview) -> int:
-        wanted = max(len(buffer), 1)  # there is no empty range
-        headers = {"range": f"bytes={offset}-{offset + wanted - 1}"}
-        try:
-            with self._client.request("GET", self._root + name, headers=headers) as response:
-                count = min(self._range_length(name, response, offset, wanted), len(buffer))
-                if response.read_into(buffer[:count]) != count:
-                    raise self._unexpected(name, "less than it announced")
-                if response.length is None:
-                    response.read(1)  # reaches the last chunk, so that the connection is kept
-                return count
-        except RefusedError as error:
-            if error.status != 416:
-                raise
-            return 0
+        placement = self._rule(name)
+        headers = lock_headers(self._client, placement)
+        if placement.storage_class:
+            headers[_CLASS_HEADER] = placement.storage_class
+        self._uploader.put(self._root + name, data, headers, if_absent=if_absent)
 
     def list_page(self, prefix: str, token: str | None) -> Page:
         return list_page(self._client, self._root, prefix, token)
 
     def delete(self, name: str) -> None:
-        request = self._client.request("DELETE", self._root + name)
+        key = self._root + name
+        if not self.is_versioned():
+            reply = self._delete(key, None)
+            if not (reply["x-amz-delete-marker"] == "true" and reply["x-amz-version-id"]):
+                return
+            self._says_versioned = True  # after all, so take the marker back
+            self._delete(key, reply["x-amz-version-id"])
+        # Oldest first, so that a refusal or a crash brings no older version to light.
+        for version in reversed(versions_of(self._client, key)):
+            self._delete(key, version.id)
+
+    def check_placement(self, placement: Placement) -> str | None:
+        warning = check_bucket(self._client) if placement.lock_mode else None
+        if placement.storage_class:
+            self._check_class(placement.storage_class)
+        return warning
+
+    def place(self, rule: Callable[[str], Placement]) -> None:
+        self._rule = rule
+
+    def is_versioned(self) -> bool:
+        """Also if versioning is suspended. Where it may not ask, it goes by the replies so far."""
+        if self._says_versioned is None and not self._client.saw_versions:
+            try:
+                reply = self._client.get_xml("", {"versioning": ""}, doing="ask about versions in")
+                self._says_versioned = fields_of(reply).get("Status") in ("Enabled", "Suspended")
+            except RefusedError as error:
+                if not (isinstance(error, DeniedError) or error.is_unsupported):
+                    raise
+                self._says_versioned = False
+        return self._says_versioned or self._client.saw_versions
+
+    def history_page(self, prefix: str, token: str | None) -> HistoryPage:
+        return history_page(self._client, self._root, prefix, token)
+
+    def as_of(self, moment: float) -> Store:
+        return PastStore(self._client, self._root, moment)
+
+    def retain(self, name: str, version: str | None, retention: Retention) -> None:
+        query = {"versionId": version} if version else {}
+        put_retention(self._client, self._root + name, query, retention)
+
+    def _delete(self, key: str, version: str | None) -> Message:
+        query = {"versionId": version} if version else {}
+        request = self._client.request("DELETE", key, query=query)
         with contextlib.suppress(ObjectMissingError), request as response:
             response.read(SMALL_REPLY)
+            return response.headers
+        return Message()
 
-    def close(self) -> None:
-        """Also cancels the requests in flight on other threads. Later ones connect again."""
-        self._client.close()
-
-    def _range_length(self, name: str, response: Response, offset: int, wanted: int) -> int:
-        """How many bytes at the start of the body belong to the range."""
-        stated = response.headers.get("content-range")
-        if response.status == 200 and stated is None:  # the whole object
-            if response.length is not None and (offset == 0 or response.length == 0):
-                return response.length
+    def _check_class(self, wanted: str) -> None:
+        name = PROBE_PREFIX + os.urandom(8).hex()
+        try:
+            self._uploader.put(self._root + name, b"class", {_CLASS_HEADER: wanted}, if_absent=True)
+        except RefusedError as error:
+            if error.code not in ("InvalidStorageClass", "InvalidArgument", "NotImplemented"):
+                raise
             raise StoreError(
-                f"{self.location} ignored a request for a range of {name}; check any proxy in "
-                "front of it, or use another store"
+                f"{self.location} does not take the storage class {wanted}; give one that it "
+                f"offers (AWS has {', '.join(CLASSES)})"
+            ) from error
+        try:
+            found = self._client.head(self._root + name, {}).get(_CLASS_HEADER, STANDARD)
+        finally:
+            with contextlib.suppress(StoreError):
+                self.delete(name)
+        if found.upper() != wanted:
+            raise StoreError(
+                f"{self.location} ignores the storage class {wanted}; leave out --storage-class, "
+                "or give one that it offers"
             )
-        if match := _CONTENT_RANGE.fullmatch(stated or ""):
-            count = wanted if match[3] == "*" else min(wanted, int(match[3]) - offset)
-            asked_for = (int(match[1]), int(match[2])) == (offset, offset + count - 1)
-            if asked_for and count >= 0 and response.length in (None, count):
-                return count
-        raise self._unexpected(name, "another range than was asked for")
-
-    def _unexpected(self, name: str, what: str) -> TransientStoreError:
-        return TransientStoreError(f"cannot read {self.location}/{name}: the store sent {what}")

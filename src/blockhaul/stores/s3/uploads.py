@@ -5,12 +5,13 @@ CRC32 comes first because MD5 costs more CPU than all the rest of a backup.
 
 import base64
 import hashlib
+from collections.abc import Mapping
 from email.message import Message
 
 from fastcrc import crc32
 
 from blockhaul.runtime.buffers import Bytes
-from blockhaul.runtime.errors import ObjectExistsError, TransientStoreError
+from blockhaul.runtime.errors import DeniedError, ObjectExistsError, TransientStoreError
 from blockhaul.stores.s3.client import SMALL_REPLY, Client
 from blockhaul.stores.s3.refusals import RefusedError
 
@@ -28,26 +29,31 @@ class Uploader:
         # conditional. The CRC tells that retry from a rival's put.
         self._unchecked: set[tuple[str, str]] = set()
 
-    def put(self, key: str, data: Bytes, *, if_absent: bool) -> None:
+    def put(self, key: str, data: Bytes, headers: Mapping[str, str], *, if_absent: bool) -> None:
         crc = base64.b64encode(crc32.iso_hdlc(data).to_bytes(4)).decode()
         conditional = if_absent and self._takes_conditions and (key, crc) not in self._unchecked
         try:
-            self._put_checked(key, data, crc, conditional)
+            self._put_checked(key, data, headers, crc, conditional)
         except RefusedError as error:
             if conditional and error.status == 412:
                 raise ObjectExistsError(f"{self._url(key)} exists") from None
             if not (conditional and _not_implemented(error)):
                 raise
-            self._put_checked(key, data, crc, conditional=False)
+            self._put_checked(key, data, headers, crc, conditional=False)
             self._takes_conditions = False
         self._unchecked.discard((key, crc))
 
-    def _put_checked(self, key: str, data: Bytes, crc: str, conditional: bool) -> None:
+    def _put_checked(
+        self, key: str, data: Bytes, headers: Mapping[str, str], crc: str, conditional: bool
+    ) -> None:
         condition = {"if-none-match": "*"} if conditional else {}
         reply = None
         if self._checks_crc:
+            checksum = {_CRC_HEADER: crc}
+            if "x-amz-object-lock-mode" in headers:  # for which S3 wants the algorithm named
+                checksum["x-amz-sdk-checksum-algorithm"] = "CRC32"
             try:
-                reply = self._send(key, data, {_CRC_HEADER: crc, **condition})
+                reply = self._send(key, data, {**headers, **checksum, **condition})
             except RefusedError as error:
                 if not _may_be_about_a_header(error):
                     raise
@@ -62,7 +68,7 @@ class Uploader:
         # An ETag that differs proves nothing: under encryption it is no MD5.
         if reply is None or reply.get("etag", "").strip('"').lower() != md5.hexdigest():
             digest = base64.b64encode(md5.digest()).decode()
-            self._send(key, data, {"content-md5": digest, **condition})
+            self._send(key, data, {**headers, "content-md5": digest, **condition})
         self._checks_crc = False
 
     def _send(self, key: str, data: Bytes, headers: dict[str, str]) -> Message:
@@ -80,7 +86,7 @@ def _not_implemented(error: RefusedError) -> bool:
 
 def _may_be_about_a_header(error: RefusedError) -> bool:
     """Stores have no common way to say so, and some leave it out of the signature instead."""
-    if "Quota" in error.code or "Token" in error.code:
+    if isinstance(error, DeniedError) or any(w in error.code for w in ("Quota", "Token", "Class")):
         return False
     return (
         error.status in (400, 411)

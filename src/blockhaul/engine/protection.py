@@ -1,0 +1,189 @@
+"""Keeping snapshots under Object Lock, saying until when they are, and noticing tampering."""
+
+import contextlib
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from datetime import datetime
+from itertools import chain, groupby
+
+from blockhaul.engine.keys import delete_removed_keys
+from blockhaul.repository.config import CONFIG
+from blockhaul.repository.keyring import PackId
+from blockhaul.repository.keys import KEYS, REMOVED, key_ids
+from blockhaul.repository.locks import extend_lock, record_date, recorded_date
+from blockhaul.repository.packs import generations_in
+from blockhaul.repository.prunes import look, record_name
+from blockhaul.repository.repo import Repo
+from blockhaul.repository.snapshots import StoredSnapshot, snapshot_keys
+from blockhaul.runtime.errors import BlockhaulError, DeniedError, ObjectMissingError
+from blockhaul.runtime.pool import Pool
+from blockhaul.stores.base import History, ObjectInfo, Retention
+
+_AREAS = ("data", "meta")
+_RENEW_AFTER = 0.1  # of the lock's duration; each request is billed
+_ALARM_AT = 0.25  # of the lock's duration, left
+_RETRY_SECONDS = 300  # within which a second version of the same size is an upload sent twice
+
+
+def protected_until(repo: Repo) -> Callable[[StoredSnapshot], float | None]:
+    """Until when all that a snapshot needs is locked, in Unix seconds. The date may have passed."""
+    locked = repo.config.object_lock and repo.store.may_have_versions
+    until = recorded_date(repo.store, repo.sealer) if locked else None
+    return lambda snapshot: until
+
+
+def extend_protection(repo: Repo, dead_packs: Container[PackId]) -> float | None:
+    """Renew the locks on all that snapshots need. Returns the date until which they now hold.
+
+    Call it once a prune has its verdict, which says what snapshots stay. `dead_packs` are those
+    that it would delete whole: their locks are left to lapse.
+    """
+    lock, store = repo.config.object_lock, repo.store
+    if lock is None or not store.may_have_versions:  # the latter is a bucket copied to a directory
+        return None
+    removed_keys = delete_removed_keys(repo)
+    recorded = recorded_date(store, repo.sealer)
+    wanted = Retention(lock.mode, until := int(store.now()) + lock.seconds)
+    if recorded is not None and until - recorded < lock.seconds * _RENEW_AFTER:
+        return recorded
+
+    def extend(history: History) -> None:
+        for version in history.versions:  # all, in case the current one is an attacker's
+            if not version.is_marker:
+                with contextlib.suppress(ObjectMissingError):  # another prune deleted it
+                    extend_lock(store, history.name, version.id, wanted)
+
+    keys = (h for h in store.histories(KEYS) if h.name.removesuffix(REMOVED) not in removed_keys)
+    config = (history for history in store.histories(CONFIG) if history.name == CONFIG)
+    needed = chain(config, keys, _current_records(repo), _newest_packs(repo, dead_packs))
+    with Pool(repo.job, repo.job.budget.fetchers, "locks") as pool:
+        pool.run(extend, needed)
+    record_date(store, repo.sealer, until)
+    return until
+
+
+def protection_problems(
+    repo: Repo, snapshots: Iterable[StoredSnapshot], packs_by_area: Mapping[str, Iterable[PackId]]
+) -> list[str]:
+    """Asks the store for the lock on each of these snapshots and packs, and on what opens them.
+
+    `packs_by_area` has the ids of the packs that the snapshots use, under "data" and "meta".
+    """
+    lock, store = repo.config.object_lock, repo.store
+    if lock is None or store.read_only:
+        return []
+    if not store.may_have_versions:
+        repo.job.warn(f"this repository was made with Object Lock, which {store.location} lacks")
+        return []
+    recorded = recorded_date(store, repo.sealer)
+    alarm = store.now() + lock.seconds * _ALARM_AT
+
+    def held_until(name: str) -> tuple[float, str] | None:
+        try:
+            held = store.retention(name)
+        except ObjectMissingError:  # pruned meanwhile, or damage, which verify reports
+            return None
+        except DeniedError as error:
+            refusals.append(error)
+            return None
+        return held.until if held else 0.0, name
+
+    refusals: list[DeniedError] = []
+    names = chain(
+        [CONFIG],
+        (KEYS + key_id for key_id in key_ids(store)),
+        _prune_records(repo),
+        (snapshot.key.object_name for snapshot in snapshots),
+        *(_newest_names(repo, area, set(packs)) for area, packs in packs_by_area.items()),
+    )
+    count, first = 0, (float("inf"), "")
+    with Pool(repo.job, repo.job.budget.fetchers, "locks") as pool:
+        for found in filter(None, pool.map(held_until, (n for n in names if not refusals))):
+            if found[0] < max(alarm, recorded or 0):
+                count, first = count + 1, min(first, found)
+    if refusals:
+        return [f"the locks cannot be checked: {refusals[0]}"]
+    if not count:
+        return []
+    until, name = first
+    lapse = "lapsed" if until <= store.now() else "lapses"
+    state = f"the lock on {name} {lapse} at {_local(until)}" if until else f"{name} is not locked"
+    others = f", and {count - 1} more objects are as exposed" if count > 1 else ""
+    if recorded is not None and until < recorded and recorded >= alarm:
+        # A prune believes a recent record, so take it away.
+        return [
+            f"{state}{others}, although locks were set until {_local(recorded)}; find out who "
+            "changed them, delete the objects under locks/, and run `blockhaul prune`"
+        ]
+    return [f"{state}{others}; run `blockhaul prune`, which renews the locks"]
+
+
+def refuse_if_tampered(repo: Repo) -> None:
+    """A prune takes what is hidden for gone, and would delete the versions that undo that."""
+    if not repo.store.is_versioned():
+        return
+    for prefix in ("prunes/", "snapshots/", "marks/", "meta/", "data/"):
+        for history in repo.store.histories(prefix):
+            if found := _tampering(history):
+                raise BlockhaulError(
+                    f"{history.name} was {found}, which blockhaul never does. A prune could "
+                    "destroy what is needed to recover, so this one stopped. Save the snapshots "
+                    "with `blockhaul copy --as-of TIME --to REPO`, for a time before that; or "
+                    "remove the delete markers and put the first versions back, then prune again"
+                )
+
+
+def _tampering(history: History) -> str | None:
+    current = history.versions[0]
+    first = next((each for each in reversed(history.versions) if not each.is_marker), None)
+    if first is None or current.etag == first.etag:
+        return None
+    if current.is_marker:
+        return f"hidden by a delete marker at {_local(current.time)}"
+    if current.size == first.size and current.time - first.time < _RETRY_SECONDS:
+        return None  # under some kinds of encryption, equal content has another ETag
+    return f"overwritten at {_local(current.time)}"
+
+
+def _current_records(repo: Repo) -> Iterator[History]:
+    """The snapshots that count, and the prune records that say so."""
+    keys = list(snapshot_keys(repo))
+    now = look(repo)
+    dropped = {key.object_name for key in keys if not now.counts(key.id, key.number)}
+    yield from (each for each in repo.store.histories("snapshots/") if each.name not in dropped)
+    last = record_name(now.verdict_number, "verdict")
+    for history in repo.store.histories("prunes/"):
+        if history.name > last:
+            return
+        yield history
+
+
+def _prune_records(repo: Repo) -> list[str]:
+    """Those that a reader needs."""
+    now = look(repo)
+    if not now.number:
+        return []
+    steps = [(now.verdict_number, "verdict"), (now.number, "plan"), (now.number, "done")]
+    return [record_name(*step) for step in steps]
+
+
+def _newest_packs(repo: Repo, dead: Container[PackId]) -> Iterator[History]:
+    for area in _AREAS:
+        found = (
+            (pack, generation.number, history)
+            for history in repo.store.histories(f"{area}/")
+            for pack, generation in generations_in([ObjectInfo(history.name, 0, 0)])
+            if pack not in dead and not all(each.is_marker for each in history.versions)
+        )
+        for _, generations in groupby(found, lambda each: each[0]):
+            yield max(generations)[2]
+
+
+def _newest_names(repo: Repo, area: str, packs: Container[PackId]) -> Iterator[str]:
+    found = generations_in(repo.store.list_sorted(f"{area}/"))
+    for pack, generations in groupby(found, lambda each: each[0]):
+        if pack in packs:
+            yield max(generations)[1].name
+
+
+def _local(moment: float) -> str:
+    return datetime.fromtimestamp(moment).isoformat(timespec="seconds")
