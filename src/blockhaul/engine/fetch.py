@@ -7,7 +7,14 @@ from itertools import groupby
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from blockhaul.repository.blobs import Ref
-from blockhaul.repository.block_reader import BlockReader, Places, block_spans, places_of
+from blockhaul.repository.block_reader import (
+    BlockReader,
+    OnLost,
+    Places,
+    block_spans,
+    places_of,
+    reporting,
+)
 from blockhaul.repository.map_reader import MapReader
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import Member
@@ -21,7 +28,11 @@ Write = Callable[[memoryview, int], None]
 
 
 def fetch_blocks(
-    repo: Repo, member: Member, blocks: Iterable[tuple[int, Ref]], write: Write
+    repo: Repo,
+    member: Member,
+    blocks: Iterable[tuple[int, Ref]],
+    write: Write,
+    on_lost: OnLost | None = None,
 ) -> None:
     """Call `write` with runs of checked blocks and their offsets, from many threads."""
     job = repo.job
@@ -46,7 +57,7 @@ def fetch_blocks(
                     run.keep(len(out))
 
             try:
-                reader.packs.fetch(list(places), visit)
+                reader.packs.fetch(list(places), visit, reporting(on_lost, places))
                 run.flush()
             finally:
                 run.release_core()
@@ -93,10 +104,15 @@ class _Run:
             self._cores.release()
 
 
-def stream_volume(repo: Repo, volume_map: MapReader, write: Callable[[memoryview], None]) -> None:
-    """Call `write` with the whole volume, zeros too, in order."""
+def stream_volume(
+    repo: Repo,
+    volume_map: MapReader,
+    write: Callable[[memoryview], None],
+    on_lost: OnLost | None = None,
+) -> None:
+    """Call `write` with the whole volume, zeros too, in order. What is lost is zeros."""
     job, size, block_size = repo.job, volume_map.member.size, volume_map.block_size
-    reader = BlockReader(repo)
+    reader = BlockReader(repo, on_lost)
     depth = job.budget.fetchers
     ring, zeros = allocate(depth * FETCH_SIZE), allocate(FETCH_SIZE)
     per_piece = FETCH_SIZE // block_size

@@ -1,14 +1,14 @@
 """Reading a snapshot's blocks, each checked against its tag, its hash and its length."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from blockhaul.repository.blobs import BlobOpener, Ref, hash_blob
 from blockhaul.repository.keyring import DATA
 from blockhaul.repository.map_reader import MapReader
-from blockhaul.repository.pack_reader import SPAN_SIZE, PackReader, spans
+from blockhaul.repository.pack_reader import SPAN_SIZE, OnDamage, PackReader, raise_damage, spans
 from blockhaul.repository.repo import Repo
 from blockhaul.runtime.buffers import KIB, allocate, fill_zeros
 from blockhaul.runtime.errors import DamageError, UsageError
@@ -19,6 +19,8 @@ _MOST_BLOCKS = 256  # of one request, so that data that shrank a lot is still sh
 
 Places = dict[Ref, list[int]]
 """Where each blob goes, as block numbers. One that occurs many times is downloaded once."""
+OnLost = Callable[[Ref, list[int]], None]
+"""Hears of a damaged blob and its block numbers. Without one, damage is raised."""
 
 
 def places_of(blocks: Iterable[tuple[int, Ref]]) -> Places:
@@ -28,6 +30,10 @@ def places_of(blocks: Iterable[tuple[int, Ref]]) -> Places:
     return places
 
 
+def reporting(on_lost: OnLost | None, places: Places) -> OnDamage:
+    return raise_damage if on_lost is None else lambda ref, _: on_lost(ref, places[ref])
+
+
 def block_spans(refs: Iterable[Ref]) -> Iterator[list[Ref]]:
     return spans(refs, size=SPAN_SIZE, gap=_GAP, count=_MOST_BLOCKS)
 
@@ -35,8 +41,9 @@ def block_spans(refs: Iterable[Ref]) -> Iterator[list[Ref]]:
 class BlockReader:
     """Safe to call from many threads."""
 
-    def __init__(self, repo: Repo) -> None:
+    def __init__(self, repo: Repo, on_lost: OnLost | None = None) -> None:
         self.packs = PackReader(repo, DATA)
+        self._on_lost = on_lost
         self._hash_key = repo.keyring.hash_key("block")
         self._opener = BlobOpener()
 
@@ -54,7 +61,7 @@ class BlockReader:
     def read_run(
         self, blocks: Iterable[tuple[int, Ref]], first: int, block_size: int, out: memoryview
     ) -> None:
-        """Fill `out` with the volume from block `first` on. Blocks not given are zeros."""
+        """Fill `out` with the volume from block `first` on. Blocks not given or lost are zeros."""
 
         def slot(number: int) -> memoryview:
             return out[(number - first) * block_size :][:block_size]
@@ -63,10 +70,15 @@ class BlockReader:
             for number in places[ref]:
                 self.open_exactly(ref, cipher, sealed, slot(number))
 
+        def on_damage(ref: Ref, error: DamageError) -> None:
+            for number in places[ref]:  # they hold what failed its checks
+                fill_zeros(slot(number))
+            reporting(self._on_lost, places)(ref, error)
+
         places = places_of(blocks)
         fill_zeros(out)
         for span in block_spans(places):
-            self.packs.fetch(span, visit)
+            self.packs.fetch(span, visit, on_damage)
 
 
 class SnapshotVolume(Volume):

@@ -5,15 +5,16 @@ from argparse import Namespace
 
 from blockhaul.api import RestoreResult, UsageError
 from blockhaul.cli.connect import budget_of, connect
-from blockhaul.cli.documents import Document, costs_of, fields_of
+from blockhaul.cli.documents import Document, costs_of, extents_document, fields_of
 from blockhaul.cli.output import print_json, print_lines, say
-from blockhaul.cli.reports import SHORT_ID
-from blockhaul.cli.statuses import DONE
+from blockhaul.cli.reports import SHORT_ID, extent_lines
+from blockhaul.cli.statuses import DAMAGE_FOUND, DONE
+from blockhaul.cli.thawing import thaw_document, thaw_lines, thawing_of
 from blockhaul.cli.units import duration_text, size_text
 
 
 def restore(arguments: Namespace) -> int:
-    budget, dry_run = budget_of(arguments), arguments.dry_run
+    budget, thawing, dry_run = budget_of(arguments), thawing_of(arguments), arguments.dry_run
     to_stdout = arguments.target in ("-", "/dev/stdout")
     if to_stdout and arguments.json:
         raise UsageError("stdout cannot carry both the volume and JSON; leave --json out")
@@ -29,6 +30,8 @@ def restore(arguments: Namespace) -> int:
             overwrite=arguments.overwrite,
             force_in_use=arguments.force_in_use,
             dry_run=dry_run,
+            salvage=arguments.salvage,
+            thawing=thawing,
             budget=budget,
         )
     if arguments.json:
@@ -37,12 +40,18 @@ def restore(arguments: Namespace) -> int:
         target = "stdout" if to_stdout else result.created or arguments.target
         for line in _restore_lines(result, target, dry_run=dry_run):
             (say if to_stdout else print_lines)(line)
-    return DONE
+    return DAMAGE_FOUND if result.lost else DONE
 
 
 def _restore_document(result: RestoreResult, *, dry_run: bool) -> Document:
     sizes = "bytes_written bytes_zeroed bytes_read bytes_downloaded tail_kept"
     fields = fields_of(result, f"{sizes} tracking created")
+    fields["lost"] = [
+        {"member": member, "extents": extents_document(extents)}
+        for member, extents in result.lost.items()
+    ]
+    fields["bytes_lost"] = result.bytes_lost
+    fields["thaw"] = thaw_document(result.thaw)
     return {"snapshot": result.snapshot.id, "dry_run": dry_run} | fields | costs_of(result)
 
 
@@ -53,11 +62,18 @@ def _restore_lines(result: RestoreResult, target: str, *, dry_run: bool) -> list
     if result.bytes_zeroed:
         changes += f", {size_text(result.bytes_zeroed)} zeroed"
     cost = f"{size_text(result.bytes_downloaded)} downloaded, {duration_text(result.seconds)}"
-    lines = [
-        f"would restore {what}: {changes}" if dry_run else f"restored {what}: {changes}, {cost}"
-    ]
+    if result.lost:
+        changes += f", {size_text(result.bytes_lost)} lost"
+    verb = "salvaged" if result.lost else "restored"
+    lines = [f"would restore {what}: {changes}" if dry_run else f"{verb} {what}: {changes}, {cost}"]
+    lines += thaw_lines(result.thaw) if dry_run else []
     if "used" in result.tracking.values():
         lines.append(f"change tracking left only {size_text(result.bytes_read)} to compare")
     if result.tail_kept:
         lines.append(f"the target is larger: its tail of {size_text(result.tail_kept)} is kept")
+    for member, extents in result.lost.items():
+        state = "would hold" if dry_run else "hold"
+        lines += [f"these ranges of {member} are lost, and {state} zeros:", *extent_lines(extents)]
+    if result.lost:
+        lines.append("`blockhaul repair` may heal them; then restore again with --overwrite")
     return lines
