@@ -5,10 +5,12 @@ import pytest
 
 from blockhaul import BlockhaulError, DamageError, NoSnapshotError, RetryPolicy, StoreError
 from blockhaul.engine.catalog import find_snapshot
-from blockhaul.repository.prunes import record_name
+from blockhaul.repository.prunes import look, record_name
+from blockhaul.repository.repo import open_repo
 from blockhaul.runtime.errors import TransientStoreError
+from blockhaul.runtime.job import Job
 from tests.support.prunes import HandPrune
-from tests.support.rig import BLOCK, Rig
+from tests.support.rig import BLOCK, NO_RETRIES, Rig
 from tests.support.volumes import PlainSource, SparseVolume, noise
 
 
@@ -112,14 +114,16 @@ def test_a_verdict_that_a_listing_misses_is_known_from_its_done(rig, prune, volu
     assert rig.backup(volume).snapshot.parent is None
 
 
-def test_a_lost_verdict_is_damage_and_brings_no_snapshot_back(rig, prune, volume):
-    rig.backup(volume)
+def test_a_lost_verdict_lets_snapshots_be_read_and_not_built_on(rig, prune, volume):
+    old = rig.backup(volume).snapshot
     prune.whole(1)
     prune.plan(2)
     rig.memory.delete(record_name(1, "verdict"))
     rig.memory.delete(record_name(1, "done"))
-    with pytest.raises(DamageError, match="verdict is missing"):
-        rig.ids()
+    assert rig.streamed(old) == volume.bytes()
+    result = rig.backup(volume)
+    assert (result.snapshot.parent, result.bytes_new) == (None, volume.size)
+    assert "verdict is missing" in result.warnings[0]
 
 
 def test_a_fenced_backup_fails_and_its_source_does_not_move_on(rig, prune, volume):
@@ -318,7 +322,7 @@ def test_a_snapshot_that_is_pruned_during_a_verify_is_no_damage(rig, prune, volu
     rig.store.once("before", "list", "data/", prune_the_old_one)
     result = rig.repo.verify(read_data=True)
     assert (result.problems, result.snapshots) == ((), 1)
-    assert rig.memory.names("checks/") == []
+    assert rig.memory.names("checks/damage/") == []
 
 
 def test_dead_blobs_that_go_during_a_verify_are_no_damage(rig, prune, half_dead):
@@ -330,7 +334,10 @@ def test_a_look_reads_only_the_newest_records(rig, prune):
     for number in range(1, 12):
         prune.whole(number)
     prune.plan(12)
-    assert rig.ids() == []
-    assert rig.store.requests("get") == [record_name(12, "plan"), record_name(11, "verdict")]
+    assert look(open_repo(rig.store, NO_RETRIES, Job(), lambda: rig.secret)).number == 12
+    assert rig.store.requests("get", "prunes/") == [
+        record_name(12, "plan"),
+        record_name(11, "verdict"),
+    ]
     if rig.memory.lists_in_order:
         assert len(rig.store.requests("list", "prunes/")) == 4  # a page for each record

@@ -1,7 +1,7 @@
 """What a prune would leave in a repository, written by hand."""
 
 from blockhaul.repository.packs import Generation, TableEntry, encode_table, read_table
-from blockhaul.repository.prunes import Plan, Verdict, record_name
+from blockhaul.repository.prunes import Live, Plan, PlannedPack, Verdict, record_name
 from blockhaul.repository.snapshots import Fence
 
 
@@ -15,7 +15,10 @@ class HandPrune:
         self._repo = rig.inside()
 
     def plan(self, number, drop=(), packs=()):
-        plan = Plan(frozenset(each.id for each in drop), frozenset(map(pack_id, packs)))
+        planned = {
+            pack_id(name): PlannedPack(name[:4], [0], [0], 0, Live(), False) for name in packs
+        }
+        plan = Plan(frozenset(each.id for each in drop), planned)
         self._repo.write_record(record_name(number, "plan"), plan)
 
     def verdict(self, number, stay=()):

@@ -33,6 +33,7 @@ class Rig:
         self.secret = like.secret if like else new_secret()
         if like:
             self.memory.objects.update(like.memory.objects)
+            self.memory.times.update(like.memory.times)
             self.repo = Repository.open(self.store, self.secret, retry=retry)
         else:
             self.repo = Repository.create(

@@ -4,7 +4,12 @@ import random
 import threading
 import time
 
-from blockhaul.runtime.errors import ObjectExistsError, ObjectMissingError, TransientStoreError
+from blockhaul.runtime.errors import (
+    ObjectExistsError,
+    ObjectMissingError,
+    StoreFullError,
+    TransientStoreError,
+)
 from blockhaul.stores.base import ObjectInfo, Page, Store, check_size
 from blockhaul.stores.wrapper import StoreWrapper
 
@@ -12,7 +17,8 @@ from blockhaul.stores.wrapper import StoreWrapper
 class MemoryStore(Store):
     """Its listings are paged and in no useful order, the worst that a store may do.
 
-    With `in_order` they are sorted, as those of S3 are.
+    With `in_order` they are sorted, as those of S3 are. Its clock is `skew` seconds ahead, and it
+    holds at most `quota` bytes.
     """
 
     location = "memory"
@@ -20,6 +26,9 @@ class MemoryStore(Store):
     def __init__(self, page_size=100, *, in_order=False):
         self.lists_in_order = in_order
         self.objects = {}
+        self.times = {}
+        self.skew = 0
+        self.quota = None
         self._page_size = page_size
         self._lock = threading.Lock()
 
@@ -27,7 +36,10 @@ class MemoryStore(Store):
         with self._lock:
             if if_absent and name in self.objects:
                 raise ObjectExistsError(f"{name} exists")
+            if self.quota is not None and self.size() + len(data) > self.quota:
+                raise StoreFullError("the quota is used up")
             self.objects[name] = bytes(data)
+            self.times[name] = time.time() + self.skew
 
     def get(self, name):
         data = self._object(name)
@@ -43,7 +55,7 @@ class MemoryStore(Store):
         step = 1 if self.lists_in_order else -1
         with self._lock:
             found = sorted(
-                (name[::step], ObjectInfo(name, len(data), time.time()))
+                (name[::step], ObjectInfo(name, len(data), self.times.get(name, 0)))
                 for name, data in self.objects.items()
                 if name.startswith(prefix) and name[::step] > (token or "")
             )
@@ -56,6 +68,9 @@ class MemoryStore(Store):
 
     def names(self, prefix):
         return sorted(name for name in self.objects if name.startswith(prefix))
+
+    def size(self, prefix=""):
+        return sum(len(data) for name, data in self.objects.items() if name.startswith(prefix))
 
     def flip(self, name, offset):
         data = bytearray(self.objects[name])

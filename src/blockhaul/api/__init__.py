@@ -6,6 +6,7 @@ from blockhaul.engine.catalog import Member, Snapshot
 from blockhaul.engine.diff import Diff, MemberDiff
 from blockhaul.engine.each import Outcome
 from blockhaul.engine.keys import Key
+from blockhaul.engine.prune import Deferred, PruneResult, RunningBackup
 from blockhaul.engine.restore import RestoreResult
 from blockhaul.engine.stats import Stats
 from blockhaul.engine.verify import Affected, VerifyResult
@@ -42,6 +43,7 @@ __all__ = [
     "Capture",
     "CapturedVolume",
     "DamageError",
+    "Deferred",
     "Diff",
     "Extent",
     "Key",
@@ -55,12 +57,14 @@ __all__ = [
     "Outcome",
     "Password",
     "Progress",
+    "PruneResult",
     "Repository",
     "RepositoryExistsError",
     "Request",
     "Requests",
     "RestoreResult",
     "RetryPolicy",
+    "RunningBackup",
     "Secret",
     "Snapshot",
     "Source",

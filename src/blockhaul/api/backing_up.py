@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 
 from blockhaul.api.jobs import Jobs, spelled
+from blockhaul.engine.ageing import DEFAULT_AGEING
 from blockhaul.engine.backup import BackupOptions, BackupResult, backup
 from blockhaul.engine.catalog import Snapshot
 from blockhaul.engine.each import Outcome, backup_each
@@ -30,6 +31,8 @@ class BackingUp(Jobs):
         block_size: int | None = None,
         pre_command: str | None = None,
         post_command: str | None = None,
+        ageing: float = DEFAULT_AGEING,
+        checkpoint_every: float | None = None,
         budget: Budget | None = None,
         observer: Observer | None = None,
     ) -> BackupResult:
@@ -37,7 +40,8 @@ class BackingUp(Jobs):
 
         The parent is by default the newest snapshot of the same name. With `changed`, which
         counts from `parent`, only those extents are read. The shell commands run around the
-        instant of the capture.
+        instant of the capture. Scattered old blocks are stored again, up to `ageing` percent of the
+        changes. A checkpoint is made every `checkpoint_every` seconds, by default 10 to 300.
         """
         sources = [source] if isinstance(source, str | os.PathLike | Source) else source
         options = BackupOptions(
@@ -50,6 +54,8 @@ class BackingUp(Jobs):
             block_size=block_size,
             pre_command=pre_command,
             post_command=post_command,
+            ageing=ageing,
+            checkpoint_every=checkpoint_every,
         )
         with self._job(budget, observer) as repo:
             return backup(repo, [open_source(each) for each in sources], options)
@@ -65,6 +71,8 @@ class BackingUp(Jobs):
         block_size: int | None = None,
         pre_command: str | None = None,
         post_command: str | None = None,
+        ageing: float = DEFAULT_AGEING,
+        checkpoint_every: float | None = None,
         on_outcome: Callable[[Outcome], None] = lambda outcome: None,
         budget: Budget | None = None,
         observer: Observer | None = None,
@@ -82,6 +90,8 @@ class BackingUp(Jobs):
             block_size=block_size,
             pre_command=pre_command,
             post_command=post_command,
+            ageing=ageing,
+            checkpoint_every=checkpoint_every,
         )
         with self._job(budget, observer) as repo:
             return backup_each(repo, list(sources), options, jobs, on_outcome)

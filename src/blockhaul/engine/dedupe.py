@@ -14,6 +14,7 @@ from blockhaul.repository.index_sample import IndexSample
 from blockhaul.repository.keyring import DATA, PackId
 from blockhaul.repository.leases import Lease
 from blockhaul.repository.pack_reader import PackReader
+from blockhaul.repository.packs import newest_generation, pack_name
 from blockhaul.repository.repo import Repo
 from blockhaul.runtime.buffers import KIB, MIB
 from blockhaul.runtime.errors import DamageError
@@ -21,6 +22,8 @@ from blockhaul.runtime.lru import Lru
 from blockhaul.runtime.pool import Pool
 
 BLOCKS_PER_INDEX_FILE = 1 << 15  # and the most that a run remembers outside the index
+_INDEX_STEPS = 24
+_LEAST_INDEX_STEP = 24 * MIB
 _MOST_INDEX_FILES = 4096  # the largest; what the rest hold is found through second parents
 
 # What the index costs to open, in bytes of new data that make it worth while.
@@ -32,7 +35,10 @@ _PRICE_PER_HINT = 128
 class Dedupe:
     """Safe to call from many threads."""
 
-    def __init__(self, repo: Repo, lease: Lease, damage: Damage) -> None:
+    def __init__(
+        self, repo: Repo, lease: Lease, damage: Damage, earlier: "Dedupe | None" = None
+    ) -> None:
+        """Of an `earlier` one in the same backup, it keeps no block and no file."""
         self._repo = repo
         self._lease = lease
         self._damage = damage
@@ -40,7 +46,8 @@ class Dedupe:
         self._sample = IndexSample(repo, repo.job.budget.index_bytes)
         self._files: list[IndexFile] | None = None
         self._opened = 0
-        self._new_bytes = 0
+        self._new_bytes: int = earlier._new_bytes if earlier else 0
+        self._step: int = earlier._step if earlier else BLOCKS_PER_INDEX_FILE
         self._price: float = _PRICE_OF_LISTING
         self._packs = PackReader(repo, DATA)
         self._ordinals: Lru[PackId, int] = Lru(1 << 14)
@@ -60,6 +67,11 @@ class Dedupe:
             self._opened, self._price = paid, math.inf
             if paid < len(prices):  # many small files are opened in few steps
                 self._price = max(prices[paid], 2 * new_bytes if paid else 0)
+
+    def pace_index(self, expected: int, block_size: int) -> None:
+        """Index as the backup goes, so that after a crash the next finds what was stored."""
+        step = max(expected // _INDEX_STEPS, _LEAST_INDEX_STEP) // block_size
+        self._step = min(step, BLOCKS_PER_INDEX_FILE)
 
     def note_new(self, size: int) -> None:
         self._new_bytes += size  # a lost update would only open the index a block later
@@ -87,7 +99,7 @@ class Dedupe:
     def note_durable(self, refs: list[Ref]) -> None:
         with self._lock:
             self._unindexed += refs
-        self.write_index(at_least=BLOCKS_PER_INDEX_FILE)
+        self.write_index(at_least=self._step)
 
     def write_index(self, at_least: int = 1) -> None:
         with self._lock:
@@ -106,12 +118,19 @@ class Dedupe:
         return heapq.nlargest(_MOST_INDEX_FILES, files, key=lambda file: file.count)
 
     def _held(self, pack: PackId) -> int:
-        """A bit for each blob in the pack's table, which lies last and so proves its length."""
+        """A bit for each blob in the pack."""
         if (held := self._ordinals.get(pack)) is None:
             try:
-                held = sum(1 << ordinal for ordinal in self._packs.newest_layout(pack).table)
+                held = self._ask(pack)
             except DamageError as error:
                 self._repo.job.warn(f"{error}, so it is not reused; run `blockhaul verify`")
                 held = 0
             self._ordinals.put(pack, held)
         return held
+
+    def _ask(self, pack: PackId) -> int:
+        if not self._repo.is_cold:  # the table lies last, and so proves the pack's length
+            return sum(1 << ordinal for ordinal in self._packs.newest_layout(pack).table)
+        if newest_generation(self._repo.store, DATA, pack) is None:
+            raise DamageError(f"{pack_name(DATA, pack)} is missing")
+        return -1  # a cold pack is not read, and is never shrunk

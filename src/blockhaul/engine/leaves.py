@@ -21,6 +21,7 @@ class Leaf:
     reads: list[range] = field(default_factory=list)  # blocks that may hold data
     dirty: int = 0  # a bit for each slot whose old block no longer holds
     old: Node | None = None
+    renewed: list[int] = field(default_factory=list)  # blocks to store again though unchanged
 
     @property
     def old_children(self) -> Children:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from blockhaul.engine.diff import differing_runs
 from blockhaul.engine.runs import merged
-from blockhaul.engine.tracking import dirty_runs
+from blockhaul.engine.tracking import check_spots, dirty_runs
 from blockhaul.repository.leases import newest_parent
 from blockhaul.repository.map_reader import MapReader, NodeReader
 from blockhaul.repository.prunes import look
@@ -37,7 +37,9 @@ def suspect_runs(
                 if offset < size
             ]
             base_map = MapReader(NodeReader(repo), base)
-            dirty = dirty_runs(repo, ResizedVolume(target.volume, size), base_map, changes)
+            volume = ResizedVolume(target.volume, size)
+            dirty = dirty_runs(volume, base_map, changes)
+            check_spots(repo, volume, base_map, dirty)
             runs = heapq.merge(dirty, differing_runs(base_map, wanted), key=lambda run: run.start)
             return list(merged(range(r.start, min(r.stop, wanted.block_count)) for r in runs))
         except (UntrackedError, DamageError) as error:

@@ -1,6 +1,9 @@
 """Runs of blocks, as sorted `range`s that do not touch, and their extents in bytes."""
 
-from collections.abc import Iterable, Iterator
+import bisect
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 
 from blockhaul.runtime.errors import VolumeError
 from blockhaul.volumes.base import Extent
@@ -46,3 +49,17 @@ def cut(runs: Iterable[range], step: int) -> Iterator[range]:
     for run in runs:
         for boundary in range(run.start - run.start % step, run.stop, step):
             yield range(max(boundary, run.start), min(boundary + step, run.stop))
+
+
+def runs_from(runs: Sequence[range], start: int) -> list[range]:
+    rest = runs[bisect.bisect_right(runs, start, key=lambda run: run.stop) :]
+    return [range(max(run.start, start), run.stop) for run in rest]
+
+
+def coarsened(runs: Sequence[range], most: int) -> Sequence[range]:
+    """At most so many runs that cover these, with the narrowest gaps closed."""
+    if len(runs) <= most:
+        return runs
+    starts = range(1, len(runs))
+    kept = sorted(heapq.nlargest(most - 1, starts, key=lambda n: runs[n].start - runs[n - 1].stop))
+    return [range(runs[a].start, runs[b - 1].stop) for a, b in pairwise([0, *kept, len(runs)])]

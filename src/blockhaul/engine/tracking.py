@@ -36,11 +36,8 @@ def check_changes(changed: Iterable[Extent]) -> list[Extent]:
     return extents
 
 
-def dirty_runs(
-    repo: Repo, volume: Volume, parent: MapReader, changes: Iterable[Extent]
-) -> list[range]:
-    """The blocks that `changes` and a change of size touch, if a spot check agrees."""
-    block_size = parent.block_size
+def dirty_runs(volume: Volume, parent: MapReader, changes: Iterable[Extent]) -> list[range]:
+    """The blocks that `changes` and a change of size touch."""
     smaller, larger = sorted([volume.size, parent.member.size])
     extents = sorted([*changes, Extent(smaller, larger - smaller)])
     for extent in extents:
@@ -50,7 +47,12 @@ def dirty_runs(
             raise UntrackedError(
                 f"a changed extent ends at byte {extent.end}, past the volume's {larger} bytes"
             )
-    dirty = list(runs_of(extents, block_size))
+    return list(runs_of(extents, parent.block_size))
+
+
+def check_spots(repo: Repo, volume: Volume, parent: MapReader, dirty: list[range]) -> None:
+    """Trackers have bugs too, so a few blocks that are said to be unchanged are compared."""
+    block_size, smaller = parent.block_size, min(volume.size, parent.member.size)
     spots = _choose_spots(parent, block_count(smaller, block_size), dirty)
     with compare(repo, volume, parent, spots) as differences:
         wrong = [number for number, _ in differences]
@@ -58,7 +60,6 @@ def dirty_runs(
         raise UntrackedError(
             f"the block at byte {wrong[0] * block_size} has changed, though it was said not to"
         )
-    return dirty
 
 
 def _choose_spots(parent: MapReader, count: int, dirty: list[range]) -> list[range]:

@@ -52,6 +52,14 @@ def seal_blob(
     cipher.encrypt_into(nonce, payload, blob_id + codec, out[_HEADER_SIZE:])
 
 
+def decrypt_blob(cipher: AESGCM, blob_id: BlobId, sealed: memoryview, payload: memoryview) -> None:
+    header = bytes(sealed[:_HEADER_SIZE])
+    try:
+        cipher.decrypt_into(header[1:], sealed[_HEADER_SIZE:], blob_id + header[:1], payload)
+    except InvalidTag:
+        raise DamageError("was altered or swapped") from None
+
+
 class BlobOpener(threading.local):
     """Decrypts and decompresses into the caller's buffer. Each thread has its own state."""
 
@@ -61,18 +69,14 @@ class BlobOpener(threading.local):
 
     def open(self, cipher: AESGCM, blob_id: BlobId, sealed: memoryview, out: memoryview) -> int:
         """Returns the plaintext's length. The caller checks the hash, which depends on the kind."""
-        header = bytes(sealed[:_HEADER_SIZE])
-        codec, nonce = header[:1], header[1:]
+        codec = bytes(sealed[:1])
         length = len(sealed) - BLOB_OVERHEAD
         if length > len(out):
             raise DamageError("is longer than its place")
         if codec != RAW and len(self._scratch) < length:
             self._scratch = memoryview(bytearray(len(out)))
         payload = (out if codec == RAW else self._scratch)[:length]
-        try:
-            cipher.decrypt_into(nonce, sealed[_HEADER_SIZE:], blob_id + codec, payload)
-        except InvalidTag:
-            raise DamageError("was altered or swapped") from None
+        decrypt_blob(cipher, blob_id, sealed, payload)
         if codec == RAW:
             return length
         if codec != ZSTD:

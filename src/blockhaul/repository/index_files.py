@@ -6,19 +6,22 @@ Pages have fixed sizes and the name holds the count, so any part is one request 
 import os
 import re
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from blockhaul.repository.blobs import Ref
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.sealing import SEAL_OVERHEAD
 from blockhaul.runtime.errors import DamageError
+from blockhaul.runtime.pool import batched
 
 HINT_SIZE = 8  # six bytes of a block's id, and its table page
 HINTS_PER_PAGE = 1024
 REFS_PER_PAGE = 256
+_MERGED_ROWS = 1 << 16
 _TAG_SIZE = 16
 _REF = struct.Struct(">32s32sIII")
+ROW_PLACE = struct.Struct(">32x32sI8x")  # the pack and the ordinal
 _HINT_PAGE_SIZE = HINTS_PER_PAGE * HINT_SIZE + SEAL_OVERHEAD
 _TABLE_PAGE_SIZE = _TAG_SIZE + REFS_PER_PAGE * _REF.size + SEAL_OVERHEAD
 _NAME = re.compile(r"index/(0|[1-9][0-9]{0,9})/[0-9a-f]{32}-([1-9][0-9]{0,7})")
@@ -57,9 +60,13 @@ class IndexFile:
         return b"".join(self._read(repo, "hints", pages, 0, self.hints_size, _HINT_PAGE_SIZE))
 
     def read_tables(self, repo: Repo, pages: range) -> Iterator[TablePage]:
+        for origin, rows in self.read_rows(repo, pages):
+            yield TablePage(origin.hex(), [Ref(*fields) for fields in _REF.iter_unpack(rows)])
+
+    def read_rows(self, repo: Repo, pages: range) -> Iterator[tuple[bytes, bytes]]:
+        """Each table page's origin, and its rows as they are stored."""
         for plain in self._read(repo, "table", pages, self.hints_size, self.size, _TABLE_PAGE_SIZE):
-            refs = [Ref(*fields) for fields in _REF.iter_unpack(plain[_TAG_SIZE:])]
-            yield TablePage(plain[:_TAG_SIZE].hex(), refs)
+            yield plain[:_TAG_SIZE], plain[_TAG_SIZE:]
 
     def _read(
         self, repo: Repo, part: str, pages: range, start: int, end: int, page_size: int
@@ -83,19 +90,51 @@ def write_index(
     repo: Repo, number: int, origin: str, refs: Sequence[Ref]
 ) -> tuple[IndexFile, bytes]:
     """The packs of `refs` must be durable. Returns the file and its hints."""
-    file = IndexFile(f"index/{number}/{os.urandom(16).hex()}-{len(refs)}", number, len(refs))
-    hints = b"".join(
-        sorted(ref.id[:6] + (n // REFS_PER_PAGE).to_bytes(2) for n, ref in enumerate(refs))
-    )
-    stored = bytearray()
-    for page in range(file.hint_pages):
-        size = HINTS_PER_PAGE * HINT_SIZE
-        stored += repo.sealer.seal(f"{file.name}#hints{page}", hints[page * size :][:size])
-    for page in range(file.table_pages):
-        rows = b"".join(
-            _REF.pack(ref.id, ref.pack, ref.ordinal, ref.offset, ref.length)
-            for ref in refs[page * REFS_PER_PAGE : (page + 1) * REFS_PER_PAGE]
-        )
-        stored += repo.sealer.seal(f"{file.name}#table{page}", bytes.fromhex(origin) + rows)
-    repo.write_new(file.name, stored)
-    return file, hints
+    origins = [bytes.fromhex(origin)] * -(-len(refs) // REFS_PER_PAGE)
+    return _write(repo, number, origins, [_row(ref) for ref in refs])
+
+
+class IndexWriter:
+    """Gathers blocks of any origin into large files."""
+
+    def __init__(self, repo: Repo, number: int) -> None:
+        self._repo = repo
+        self._number = number
+        self._rows: list[bytes] = []
+        self._origins: list[bytes] = []  # of each page's first row; an origin is only a hint
+
+    def add(self, origin: str, refs: Iterable[Ref]) -> None:
+        for batch in batched(refs, REFS_PER_PAGE):
+            self.add_rows(bytes.fromhex(origin), [_row(ref) for ref in batch])
+
+    def add_rows(self, origin: bytes, rows: Iterable[bytes]) -> None:
+        self._rows += rows
+        self._origins += [origin] * (-(-len(self._rows) // REFS_PER_PAGE) - len(self._origins))
+        if len(self._rows) >= _MERGED_ROWS:
+            self.close()
+
+    def close(self) -> None:
+        if self._rows:
+            _write(self._repo, self._number, self._origins, self._rows)
+            self._rows, self._origins = [], []
+
+
+def _row(ref: Ref) -> bytes:
+    return _REF.pack(ref.id, ref.pack, ref.ordinal, ref.offset, ref.length)
+
+
+def _write(
+    repo: Repo, number: int, origins: list[bytes], rows: list[bytes]
+) -> tuple[IndexFile, bytes]:
+    file = IndexFile(f"index/{number}/{os.urandom(16).hex()}-{len(rows)}", number, len(rows))
+    entries: list[bytes] = []
+    tables = bytearray()
+    for page, origin in enumerate(origins):
+        table, suffix = rows[page * REFS_PER_PAGE : (page + 1) * REFS_PER_PAGE], page.to_bytes(2)
+        entries += [row[:6] + suffix for row in table]
+        tables += repo.sealer.seal(f"{file.name}#table{page}", origin + b"".join(table))
+    entries.sort()
+    pages = [b"".join(page) for page in batched(entries, HINTS_PER_PAGE)]
+    sealed = [repo.sealer.seal(f"{file.name}#hints{n}", page) for n, page in enumerate(pages)]
+    repo.write_new(file.name, b"".join([*sealed, tables]))
+    return file, b"".join(pages)

@@ -1,8 +1,12 @@
 """A backup's side of the pruning protocol: from its lease to its commit. Nothing is locked."""
 
 import contextlib
+import itertools
 import os
-from collections.abc import Iterator
+import re
+import threading
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import msgspec
 
@@ -14,6 +18,7 @@ from blockhaul.repository.snapshots import (
     SnapshotRecord,
     StoredSnapshot,
     read_snapshot,
+    read_stored,
     snapshot_keys,
 )
 from blockhaul.runtime.errors import BlockhaulError, DamageError
@@ -21,38 +26,90 @@ from blockhaul.runtime.job import Job
 from blockhaul.runtime.text import host_name
 from blockhaul.stores.retrying import ONE_ATTEMPT
 
+BEAT_INTERVAL = 300.0
 _MOST_STARTS = 10
 _TICK = 1000  # nanoseconds; users see times to the microsecond
+_NAME = re.compile(r"leases/(0|[1-9][0-9]{0,9})/([0-9a-f]{32})(\.[0-9]{1,10})?")
+
+_Choose = Callable[[Look], tuple[StoredSnapshot | None, int]]
+"""Gives a parent that the look allows, and the time of the snapshot to be."""
 
 
 class LeaseRecord(msgspec.Struct, frozen=True):
     snapshot: str  # the name of the object that ends the lease
     host: str
+    name: str = ""
+
+
+class LeaseObject(NamedTuple):
+    name: str
+    number: int
+    id: str
+    is_beat: bool
+    time: float  # by the store's clock
+
+
+def list_leases(repo: Repo, number: int | None = None) -> Iterator[LeaseObject]:
+    for found in repo.store.list("leases/" if number is None else f"leases/{number}/"):
+        if match := _NAME.fullmatch(found.name):
+            yield LeaseObject(found.name, int(match[1]), match[2], bool(match[3]), found.time)
 
 
 class Lease:
-    """While it lasts, no prune deletes the parent's blobs or those that `look` allows."""
+    """While it lasts, no prune deletes the parent's blobs or those that `look` allows.
 
-    def __init__(self, repo: Repo, key: SnapshotKey, first_look: Look) -> None:
+    The parent may be a checkpoint.
+    """
+
+    key: SnapshotKey
+    parent: StoredSnapshot | None
+
+    def __init__(self, repo: Repo, name: str) -> None:
         self._repo = repo
-        self._ending = False
-        self.key = key
-        self.look = first_look
-        self.parent: StoredSnapshot | None = None
+        self._name = name
+        self.look = Look()
+        self._held = False
+        self._beats = itertools.count(1)
 
-    def start(self, parent: StoredSnapshot | None) -> bool:
+    def begin(self, choose: _Choose) -> None:
+        tag = self._repo.name_tag(self._name)
+        for _ in range(_MOST_STARTS):
+            self.look = look(self._repo, self.look)
+            # The time is part of the name that the lease announces, and it depends on the parent.
+            # So the parent is chosen before the lease, and read again after it.
+            parent, time = choose(self.look)
+            self.key = SnapshotKey(tag, time, self.look.number, os.urandom(16).hex())
+            if self._start(parent):
+                return
+            self.fence()
+        raise BlockhaulError(
+            f"prunes got in the way {_MOST_STARTS} times in a row; try again later"
+        )
+
+    def _start(self, parent: StoredSnapshot | None) -> bool:
         """False if a prune came in between, and the backup must start over."""
-        record = LeaseRecord(self.key.object_name, host_name())
-        self._repo.write_record(f"leases/{self.key.number}/{self.key.id}", record)
-        self.parent = parent and read_snapshot(self._repo, parent.key)
+        self._held = True
+        record = LeaseRecord(self.key.object_name, host_name(), self._name)
+        self._repo.write_record(self._object_name, record)
+        self.parent = parent and read_stored(self._repo, parent.key)
         self.look = look(self._repo, self.look)
         if self.look.number != self.key.number:
             return False
         return parent is None or (self.parent is not None and _allowed(self.look, parent.key))
 
+    @property
+    def _object_name(self) -> str:
+        return f"leases/{self.key.number}/{self.key.id}"
+
+    def beat(self) -> None:
+        """Show prunes that the backup is alive. They put up with a few beats that fail."""
+        if self._held:
+            with contextlib.suppress(BlockhaulError):
+                self._aside().write_record(f"{self._object_name}.{next(self._beats)}", {})
+
     def second_parent(self, tag: str) -> StoredSnapshot | None:
         """The newest snapshot of another name, if this lease can protect it too."""
-        found = newest_parent(self._repo, tag, self.look)
+        found = newest_parent(self._repo, tag, self.look, or_checkpoint=True)
         if found is None:
             return None
         now = look(self._repo, self.look)
@@ -60,52 +117,89 @@ class Lease:
 
     def commit(self, record: SnapshotRecord) -> StoredSnapshot:
         """Everything that `record` refers to must be durable."""
-        self._ending = True
+        self._held = False
         own = self._repo.claim(self.key.object_name, record)
-        if not (own and look(self._repo, self.look).counts(self.key.id, self.key.number)):
+        if not (own and look(self._repo, self.look).surely_counts(self.key.id, self.key.number)):
             raise BlockhaulError(
                 "a prune took this backup for dead, so it made no snapshot; run it again"
             )
         return StoredSnapshot(self.key, record)
 
+    def renew(self, checkpoint: SnapshotRecord) -> None:
+        """Commit a checkpoint, and go on as a new backup that has it as its parent."""
+        stored = self.commit(checkpoint)
+
+        def choose(current: Look) -> tuple[StoredSnapshot, int]:
+            if not _allowed(current, stored.key):
+                raise BlockhaulError(
+                    "a prune dropped this backup's checkpoint, so it made no snapshot; run it again"
+                )
+            return stored, stored.key.time + 1
+
+        self.begin(choose)
+
     def fence(self) -> None:
         """Spare prunes the wait. If this fails, one of them will do it."""
-        if not self._ending:
+        if self._held:
+            self._held = False
             with contextlib.suppress(BlockhaulError):
-                self._repo.for_job(Job(), ONE_ATTEMPT).claim(self.key.object_name, Fence())
+                self._aside().claim(self.key.object_name, Fence())
+
+    def _aside(self) -> Repo:
+        return self._repo.for_job(Job(), ONE_ATTEMPT)
 
 
 @contextlib.contextmanager
-def take_lease(repo: Repo, name: str, time: int, chosen: StoredSnapshot | None) -> Iterator[Lease]:
-    """The parent is `chosen`, or else the name's newest snapshot. The time follows both."""
-    tag = repo.name_tag(name)
-    for _ in range(_MOST_STARTS):
-        first_look = look(repo)
-        # The time is part of the name that the lease announces, and it depends on the parent. So
-        # the parent is chosen before the lease, and read again after it.
-        newest = newest_parent(repo, tag, first_look)
-        parent = chosen or newest
-        if parent and not _allowed(first_look, parent.key):
+def take_lease(
+    repo: Repo, name: str, time: int, chosen: StoredSnapshot | None, *, keep_time: bool = False
+) -> Iterator[Lease]:
+    """The parent is `chosen`, or else the name's newest snapshot, or a checkpoint on top of that.
+
+    The time follows theirs, unless it is to be kept.
+    """
+
+    def choose(current: Look) -> tuple[StoredSnapshot | None, int]:
+        newest = newest_parent(repo, repo.name_tag(name), current, or_checkpoint=True)
+        goes_on = (
+            chosen and newest and newest.record.partial and newest.record.parent == chosen.key.id
+        )
+        parent = newest if goes_on or chosen is None else chosen
+        if parent and not _allowed(current, parent.key):
             repo.job.warn(
                 f"snapshot {parent.key.id} is being pruned, so this backup does not build on it"
             )
             parent = None
-        stamp = max([time, *(each.key.time + _TICK for each in (parent, newest) if each)])
-        key = SnapshotKey(tag, stamp, first_look.number, os.urandom(16).hex())
-        lease = Lease(repo, key, first_look)
-        try:
-            if lease.start(parent):
-                yield lease
-                return
-        finally:
-            lease.fence()
-    raise BlockhaulError(f"prunes got in the way {_MOST_STARTS} times in a row; try again later")
+        if not keep_time:
+            return parent, max([time, *(p.key.time + _TICK for p in (parent, newest) if p)])
+        start = time - time % _TICK  # leaves nanoseconds for the order of its checkpoints
+        if parent and parent.record.partial and 0 <= parent.key.time - start < _TICK:
+            return parent, parent.key.time + 1
+        return parent, start
+
+    def keep_beating() -> None:
+        while not ended.wait(BEAT_INTERVAL):
+            lease.beat()
+
+    lease, ended = Lease(repo, name), threading.Event()
+    beating = threading.Thread(target=keep_beating, name="blockhaul-beat", daemon=True)
+    beating.start()
+    try:
+        lease.begin(choose)
+        yield lease
+    finally:
+        ended.set()
+        lease.fence()
+        beating.join(1)  # a beat that is stalled holds nothing up
 
 
-def newest_parent(repo: Repo, tag: str, current: Look) -> StoredSnapshot | None:
+def newest_parent(
+    repo: Repo, tag: str, current: Look, *, or_checkpoint: bool = False
+) -> StoredSnapshot | None:
+    """It may be forgotten."""
+    read = read_stored if or_checkpoint else read_snapshot
     for key in snapshot_keys(repo, tag):
         try:
-            if _allowed(current, key) and (found := read_snapshot(repo, key)):
+            if _allowed(current, key) and (found := read(repo, key)):
                 return found
         except DamageError as error:
             repo.job.warn(f"{error}, so this backup does not build on it; run `blockhaul verify`")

@@ -1,13 +1,22 @@
 """Building a volume map from its leaves, in order, sharing every node that equals its parent's."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Container
 
 from blockhaul.repository.blobs import Ref
 from blockhaul.repository.compression import Compressor
 from blockhaul.repository.map_reader import NODES_AT_ONCE, MapReader
-from blockhaul.repository.maps import FANOUT_BITS, LEAF, SLOT_MASK, Children, Node, encode_node
-from blockhaul.repository.pack_writer import Lane
+from blockhaul.repository.maps import (
+    FANOUT,
+    FANOUT_BITS,
+    LEAF,
+    SLOT_MASK,
+    Children,
+    Node,
+    encode_node,
+)
+from blockhaul.repository.pack_writer import PackWriter
 from blockhaul.repository.repo import Repo
 
 
@@ -17,14 +26,14 @@ class MapWriter:
     def __init__(
         self,
         repo: Repo,
-        lane: Lane,
+        packs: PackWriter,
         top_level: int,
         parent: MapReader | None,
         *,
         inherit: bool,
         unusable: Container[Ref],
     ) -> None:
-        self._lane = lane
+        self._packs = packs
         self._top_level = top_level
         self._parent = parent
         self._inherit = inherit
@@ -39,6 +48,24 @@ class MapWriter:
 
     def set_leaf(self, number: int, children: Children, old: Node | None) -> None:
         self._set(LEAF, number, self._write(LEAF, children, old))
+
+    def preview(self, last_leaf: int) -> Ref | None:
+        """The top of a map with the leaves set so far, and the parent's after `last_leaf`."""
+        fork = copy.copy(self)
+        fork._pending = defaultdict(dict)
+        for level, groups in self._pending.items():
+            fork._pending[level] = {number: dict(slots) for number, slots in groups.items()}
+        if self._parent and not self._inherit:
+            for level in range(LEAF, self._top_level):
+                above, on_path = divmod(last_leaf >> (level - LEAF) * FANOUT_BITS, FANOUT)
+                for old in self._parent.nodes(level + 1, [above]).values():
+                    later = {slot: ref for slot, ref in old.children.items() if slot > on_path}
+                    fork._pending[level].setdefault(above, {}).update(later)
+        return fork.finish()
+
+    def rebase(self, parent: MapReader) -> None:
+        """Go on from the map that `preview` gave."""
+        self._parent = parent
 
     def finish(self) -> Ref | None:
         """The top node, or None for a volume of zeros."""
@@ -71,4 +98,5 @@ class MapWriter:
         if old and old.children == children and old.ref not in self._unusable:
             return old.ref
         node_id, plain = encode_node(self._hash_key, level, children)
-        return self._lane.add(node_id, *self._compressor.compress(plain))[0]
+        with self._packs.lane() as lane:
+            return lane.add(node_id, *self._compressor.compress(plain))[0]

@@ -72,6 +72,12 @@ def put_generation(repo: Repo, name: str, blobs: Iterable[tuple[TableEntry, Byte
     return len(content)
 
 
+def most_table_size(ordinals: int) -> int:
+    """For the blobs whose bits are set. A small ordinal takes fewer bytes."""
+    wide = (ordinals >> 128).bit_count() + (ordinals >> 256).bit_count()
+    return TABLE_OVERHEAD + 47 * ordinals.bit_count() + wide
+
+
 def encode_table(sealer: Sealer, name: str, entries: list[TableEntry]) -> bytes:
     sealed = sealer.seal_record(name, entries)
     return sealed + len(sealed).to_bytes(4)

@@ -1,4 +1,4 @@
-"""Looking at what prunes have recorded, which decides what counts and what may be reused."""
+"""The records of prunes, and looking at them, which decides what counts and what may be reused."""
 
 import re
 from dataclasses import dataclass
@@ -14,17 +14,42 @@ _LAST_NUMBER = 10**10 - 1
 _NAME = re.compile(r"prunes/([0-9]{10})/(plan|verdict|done)")
 
 
-class Plan(msgspec.Struct, frozen=True):
-    """The part of a plan that backups read."""
+class Live(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """The blobs of a pack that snapshots refer to."""
 
-    drop: frozenset[str]
-    packs: frozenset[PackId]
+    bitmap: bytes = b""
+    size: int = 0
+
+    @classmethod
+    def of(cls, ordinals: int, size: int) -> "Live":
+        return cls(ordinals.to_bytes(-(-ordinals.bit_length() // 8)), size)
+
+    @property
+    def ordinals(self) -> int:
+        return int.from_bytes(self.bitmap)
+
+
+class PlannedPack(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    area: str
+    generations: list[int]  # ascending
+    sizes: list[int]  # of each
+    time: float  # of the newest, by the store's clock
+    live: Live
+    shrink: bool
+
+
+class Plan(msgspec.Struct, frozen=True):
+    drop: frozenset[str] = frozenset()
+    packs: dict[PackId, PlannedPack] = {}
+    marked: frozenset[str] = frozenset()
+    checkpoints: frozenset[str] = frozenset()  # those of `drop` that go without being forgotten
+    forgotten_by: float = 0.0  # a later forget is still in its grace period
 
 
 class Verdict(msgspec.Struct, frozen=True):
-    """The part of a verdict that backups and readers read."""
-
     stay: frozenset[str]
+    revived: dict[PackId, Live] = {}  # the plan's packs in which more lives than it found
+    spares_packs: bool = False  # something was unreadable, so every pack stays as it is
 
 
 def record_name(number: int, step: str) -> str:
@@ -33,16 +58,27 @@ def record_name(number: int, step: str) -> str:
 
 @dataclass(frozen=True)
 class Look:
+    """With `damage`, a record is unreadable: readers see every snapshot, and backups reuse only
+    what was stored since the newest plan."""
+
     number: int = 0  # of the newest plan
     open_plan: Plan | None = None
     verdict_number: int = 0
-    stay: frozenset[str] = frozenset()
+    verdict: Verdict | None = Verdict(frozenset())  # noqa: RUF009
+    is_done: bool = True
+    damage: DamageError | None = None
 
     def counts(self, snapshot_id: str, number: int) -> bool:
         """Valid only for a snapshot that was seen before this look was made."""
-        return number >= self.verdict_number or snapshot_id in self.stay
+        return self.verdict is None or self.surely_counts(snapshot_id, number)
+
+    def surely_counts(self, snapshot_id: str, number: int) -> bool:
+        named = self.verdict is not None and snapshot_id in self.verdict.stay
+        return number >= self.verdict_number or named
 
     def allows_parent(self, snapshot_id: str, number: int) -> bool:
+        if self.damage:
+            return number >= self.number
         dropped = self.open_plan is not None and snapshot_id in self.open_plan.drop
         return self.counts(snapshot_id, number) and not dropped
 
@@ -56,7 +92,7 @@ class Look:
 def look(repo: Repo, earlier: Look | None = None) -> Look:
     """Records never change, so those that an `earlier` look read are not read again."""
     earlier = earlier or Look()
-    newest = done = verdict = 0
+    newest = done = judged = 0
     for found in repo.store.list_sorted("prunes/"):
         if match := _NAME.fullmatch(found.name):
             number = _LAST_NUMBER - int(match[1])
@@ -64,21 +100,31 @@ def look(repo: Repo, earlier: Look | None = None) -> Look:
             if match[2] == "done":
                 done = max(done, number)
             elif match[2] == "verdict":  # it sorts last among the records of its prune
-                verdict = number
+                judged = number
                 break
     # A listing may miss a record written while it ran, and show a later one that implies it.
-    verdict = max(verdict, done, newest - 1)
+    judged = max(judged, done, newest - 1)
+    damage: list[DamageError] = []
+
+    def read(number: int, step: str, kind: type[Record]) -> Record | None:
+        name = record_name(number, step)
+        try:
+            return repo.read_record(name, kind)
+        except ObjectMissingError:
+            damage.append(DamageError(f"{name} is missing"))
+        except DamageError as error:
+            damage.append(error)
+        repo.job.warn(
+            f"{damage[-1]}, so pruned snapshots may show and backups store more than they need; "
+            "run `blockhaul repair`"
+        )
+        return None
+
     plan = None
     if done < newest:
-        known = earlier.open_plan if earlier.number == newest else None
-        plan = known or _read(repo, record_name(newest, "plan"), Plan)
-    if verdict == earlier.verdict_number:
-        return Look(newest, plan, verdict, earlier.stay)
-    return Look(newest, plan, verdict, _read(repo, record_name(verdict, "verdict"), Verdict).stay)
-
-
-def _read(repo: Repo, name: str, kind: type[Record]) -> Record:
-    try:
-        return repo.read_record(name, kind)
-    except ObjectMissingError:
-        raise DamageError(f"{name} is missing") from None
+        plan = (earlier.open_plan if earlier.number == newest else None) or read(
+            newest, "plan", Plan
+        )
+    known = earlier.verdict if earlier.verdict_number == judged else None
+    verdict = known or (read(judged, "verdict", Verdict) if judged else Look.verdict)
+    return Look(newest, plan, judged, verdict, done >= newest, next(iter(damage), None))

@@ -26,11 +26,18 @@ class Reach:
 
     def __init__(self, nodes: NodeReader) -> None:
         self._nodes = nodes
+        self._known: Reach | None = None
         self.packs: dict[str, dict[PackId, Used]] = {META: {}, DATA: {}}
 
     @property
     def size(self) -> int:
         return sum(used.size for packs in self.packs.values() for used in packs.values())
+
+    def beyond(self) -> "Reach":
+        """An empty one that does not descend into the nodes of this one."""
+        other = Reach(self._nodes)
+        other._known = self
+        return other
 
     def has(self, area: str, ref: Ref) -> bool:
         used = self.packs[area].get(ref.pack)
@@ -58,6 +65,8 @@ class Reach:
         return new
 
     def _descend(self, level: int, refs: list[Ref]) -> None:
+        if self._known:
+            refs = [ref for ref in refs if not self._known.has(META, ref)]
         refs.sort(key=lambda ref: (ref.pack, ref.ordinal))  # neighbours share a request
         for batch in batched(refs, NODES_AT_ONCE):
             read = self._nodes.read(level, batch)

@@ -53,6 +53,17 @@ class Member(msgspec.Struct, frozen=True):
         return min(self.size, self.blocks * self.block_size)
 
 
+class Resume(msgspec.Struct, frozen=True):
+    """How a checkpoint's member may differ from two known states, as runs of blocks.
+
+    With None, nothing is known.
+    """
+
+    pending: list[tuple[int, int]] | None  # from the state that the member's token names
+    touched: list[tuple[int, int]] | None  # from the parent snapshot
+    parent_token: str | None
+
+
 class SnapshotRecord(msgspec.Struct, frozen=True, tag="snapshot"):
     name: str
     host: str
@@ -66,6 +77,7 @@ class SnapshotRecord(msgspec.Struct, frozen=True, tag="snapshot"):
     frozen: bool = False  # the filesystems were, at the instant
     hooked: bool = False  # a pre-command ran before it
     original: str | None = None  # if it is a copy, the id of the snapshot that a backup made
+    resume: dict[str, Resume] = {}  # of a checkpoint, by member; the others are as in its parent
 
 
 class Fence(msgspec.Struct, frozen=True, tag="fence"):
@@ -86,20 +98,30 @@ OnDamagedSnapshot = Callable[[SnapshotKey, DamageError], None]
 
 def snapshot_keys(repo: Repo, tag: str | None = None) -> Iterator[SnapshotKey]:
     """Fences included. The keys of one name come newest first."""
+    return (key for key, _ in dated_keys(repo, tag))
+
+
+def dated_keys(repo: Repo, tag: str | None = None) -> Iterator[tuple[SnapshotKey, float]]:
+    """With the time at which each was written, by the store's clock."""
     for found in repo.store.list_sorted(f"snapshots/{tag}/" if tag else "snapshots/"):
         if match := _NAME.fullmatch(found.name):
-            yield SnapshotKey(match[1], LAST_TIME - int(match[2], 16), int(match[3]), match[4])
+            time = LAST_TIME - int(match[2], 16)
+            yield SnapshotKey(match[1], time, int(match[3]), match[4]), found.time
 
 
 def read_snapshot(repo: Repo, key: SnapshotKey) -> StoredSnapshot | None:
     """None for a fence, a checkpoint, or one that is gone. It may still not count."""
+    found = read_stored(repo, key)
+    return None if found is None or found.record.partial else found
+
+
+def read_stored(repo: Repo, key: SnapshotKey) -> StoredSnapshot | None:
+    """A snapshot or a checkpoint."""
     try:
         record = repo.read_record(key.object_name, _Stored)
     except ObjectMissingError:
         return None
-    if isinstance(record, Fence) or record.partial:
-        return None
-    return StoredSnapshot(key, record)
+    return None if isinstance(record, Fence) else StoredSnapshot(key, record)
 
 
 def read_counting(

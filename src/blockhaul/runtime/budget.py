@@ -95,3 +95,8 @@ class Budget:
     def fetchers(self) -> int:
         """Threads that download, each with a buffer for stored bytes and one for plain ones."""
         return max(2, min(self._pack_bytes // (2 * FETCH_SIZE), 256))
+
+    @property
+    def rewriters(self) -> int:
+        """Threads of a prune that each hold a whole pack."""
+        return max(1, min(self._buffer_bytes // (44 * MIB), 64))

@@ -36,14 +36,17 @@ _PACE = {
 
 
 def backup(arguments: Namespace) -> int:
-    options = {
-        "tags": arguments.tag,
-        "budget": budget_of(arguments),
-        **{
-            name: getattr(arguments, name)
-            for name in ("rescan", "compression", "block_size", "pre_command", "post_command")
-        },
-    }
+    names = [
+        "rescan",
+        "compression",
+        "block_size",
+        "pre_command",
+        "post_command",
+        "ageing",
+        "checkpoint_every",
+    ]
+    options = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    options |= {"tags": arguments.tag, "budget": budget_of(arguments)}
     if arguments.each:
         return _backup_each(arguments, options)
     changed = None if arguments.changed is None else read_changed(arguments.changed)
@@ -86,8 +89,8 @@ def _backup_document(result: BackupResult) -> Document:
     document = snapshot_document(result.snapshot)
     for member in document["members"]:
         member["tracking"] = result.tracking[member["name"]]
-    sizes = "bytes_read bytes_skipped bytes_zero bytes_new bytes_uploaded"
-    return document | fields_of(result, f"{sizes} stages bottleneck") | costs_of(result)
+    sizes = "bytes_read bytes_skipped bytes_zero bytes_new bytes_renewed bytes_uploaded"
+    return document | fields_of(result, f"{sizes} resumed stages bottleneck") | costs_of(result)
 
 
 def _each_document(outcomes: Sequence[Outcome]) -> Document:
@@ -106,6 +109,8 @@ def _print_backup(result: BackupResult) -> None:
     parent = f", building on {snapshot.parent[:SHORT_ID]}" if snapshot.parent else ""
     print_lines(f"snapshot {snapshot.id[:SHORT_ID]} of {snapshot.name} is saved{parent}")
     zeros = f"of which {size_text(result.bytes_zero)} zeros" if result.bytes_zero else ""
+    renewed = f"and {size_text(result.bytes_renewed)} of scattered blocks stored again"
+    renewed *= bool(result.bytes_renewed)
     rate = f"{size_text(result.bytes_read / result.seconds)}/s read"
     print_table(
         [
@@ -113,7 +118,7 @@ def _print_backup(result: BackupResult) -> None:
             *_how_taken(result),
             ["  skipped", size_text(result.bytes_skipped), "holes, or known to be unchanged"],
             ["  read", size_text(result.bytes_read), zeros],
-            ["  new", size_text(result.bytes_new), ""],
+            ["  new", size_text(result.bytes_new), renewed],
             [
                 "  uploaded",
                 size_text(result.bytes_uploaded),
@@ -129,9 +134,13 @@ def _print_backup(result: BackupResult) -> None:
 
 
 def _how_taken(result: BackupResult) -> Iterator[list[str]]:
+    if result.resumed:
+        yield ["  resumed", "yes", "from the checkpoint of an interrupted backup"]
     if result.snapshot.consistency != "crash":
         yield ["  taken", result.snapshot.consistency, ""]
-    for member, tracking in result.tracking.items() if result.snapshot.parent else ():
+    for member, tracking in (
+        result.tracking.items() if result.snapshot.parent or result.resumed else ()
+    ):
         whose = f"{member}: " * (len(result.tracking) > 1)
         state, reason = ("used", "") if tracking == "used" else ("not used", tracking)
         yield ["  tracking", state, (whose + reason).rstrip(": ")]

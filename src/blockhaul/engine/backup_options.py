@@ -1,0 +1,46 @@
+"""What the user asks of a backup. It is checked here, before any source is touched."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from blockhaul.engine.ageing import DEFAULT_AGEING
+from blockhaul.engine.names import check_tags
+from blockhaul.repository.compression import Compression, check_compression
+from blockhaul.repository.config import check_block_size
+from blockhaul.repository.snapshots import StoredSnapshot
+from blockhaul.runtime.errors import UsageError
+from blockhaul.volumes.base import Extent
+
+
+@dataclass(frozen=True)
+class BackupOptions:
+    name: str | None = None
+    tags: Sequence[str] = ()
+    parent: str | None = None
+    changed: Sequence[Extent] | None = None
+    rescan: bool = False
+    compression: Compression = "auto"
+    block_size: int | None = None
+    pre_command: str | None = None
+    post_command: str | None = None
+    ageing: float = DEFAULT_AGEING
+    checkpoint_every: float | None = None
+    original: StoredSnapshot | None = None
+    """Of which this is a copy. Its time and other details are kept, and its tracking is trusted."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.tags, str):
+            object.__setattr__(self, "tags", [self.tags])
+        check_tags(self.tags)
+        check_compression(self.compression)
+        if self.block_size is not None:
+            check_block_size(self.block_size)
+        if not 0 <= self.ageing <= 1000:
+            raise UsageError("--ageing must be from 0% to 1000% of what changed")
+        if self.checkpoint_every is not None and not self.checkpoint_every >= 0:
+            raise UsageError("--checkpoint-every must be 0 or more")
+        if self.changed is not None and self.parent is None:
+            raise UsageError("--changed needs --parent, the snapshot that the changes count from")
+        for command in (self.pre_command, self.post_command):
+            if command is not None and (not command.strip() or "\0" in command):
+                raise UsageError("a pre-command or post-command is empty; give a shell command")

@@ -1,0 +1,53 @@
+"""Step 3: which snapshots stay, now that no backup from before the plan can add one."""
+
+from blockhaul.engine.prune.plan import mark_snapshots
+from blockhaul.repository.map_reader import NodeReader
+from blockhaul.repository.marks import Mark, list_marks, read_marks
+from blockhaul.repository.prunes import Live, Look, Plan, Verdict, look
+from blockhaul.repository.reach import Reach, Used
+from blockhaul.repository.repo import Repo
+from blockhaul.repository.snapshots import snapshot_keys
+from blockhaul.runtime.errors import DamageError
+
+
+def judge(
+    repo: Repo, planned: Look, reach: Reach | None, damage: DamageError | None
+) -> tuple[Verdict, DamageError | None]:
+    """`reach` is what the open plan marked, if this process made it.
+
+    With damage, given or found, the verdict drops nothing.
+    """
+    plan = planned.open_plan or Plan()
+    marks = read_marks(repo, list_marks(repo))
+    listed = [key for key in snapshot_keys(repo) if key.number < planned.number]
+    current = look(repo, planned)
+    keys = [key for key in listed if current.counts(key.id, key.number)]
+
+    def goes(snapshot: str) -> bool:
+        mark = marks.get(snapshot, Mark())
+        is_forgotten = mark.state == "forgotten" and mark.time <= plan.forgotten_by
+        return snapshot in plan.checkpoints or (snapshot in plan.drop and is_forgotten)
+
+    if not (damage := damage or current.damage):
+        reach = reach or _marked_by(repo, plan)
+        stay = {key.id for key in keys if key.id in plan.marked}
+        unmarked = [key for key in keys if key.id not in stay and not goes(key.id)]
+        try:
+            mark_snapshots(repo, reach, unmarked, stay)
+        except DamageError as error:
+            damage = error
+        else:
+            revived = {
+                pack: Live.of(used.ordinals, used.size)
+                for pack, old in plan.packs.items()
+                if (used := reach.packs[old.area].get(pack)) and used.ordinals != old.live.ordinals
+            }
+            return Verdict(frozenset(stay), revived), None
+    return Verdict(frozenset(key.id for key in keys), spares_packs=True), damage
+
+
+def _marked_by(repo: Repo, plan: Plan) -> Reach:
+    reach = Reach(NodeReader(repo))
+    for pack, planned in plan.packs.items():
+        reach.packs[planned.area][pack] = Used(planned.live.ordinals, planned.live.size)
+    return reach

@@ -1,0 +1,56 @@
+"""Step 2: the backups that began before the plan must end, or be fenced, before the verdict."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from blockhaul.engine.prune.options import cutoff
+from blockhaul.repository.leases import LeaseRecord, list_leases
+from blockhaul.repository.repo import Repo
+from blockhaul.repository.reserve import with_room
+from blockhaul.repository.snapshots import Fence, snapshot_keys
+from blockhaul.runtime.errors import DamageError, ObjectMissingError
+
+
+@dataclass(frozen=True)
+class RunningBackup:
+    name: str
+    host: str
+    last_seen: datetime
+    """By the store's clock."""
+
+    def __str__(self) -> str:
+        seen = f"{self.last_seen.astimezone():%Y-%m-%d %H:%M:%S}"
+        return f"the backup of {self.name} on {self.host}, last alive at {seen}"
+
+
+def end_leases(
+    repo: Repo, number: int, now: float, silence: float
+) -> tuple[list[RunningBackup], DamageError | None]:
+    """Fence the dead backups that prune `number` waits for. Returns the others.
+
+    With the error, a lease is unreadable, so its backup could not be fenced.
+    """
+    listed = sorted(list_leases(repo, number - 1), key=lambda each: each.time)
+    last_seen = {each.id: each.time for each in listed}
+    ended = {key.id for key in snapshot_keys(repo)}
+    running, damage = [], None
+    for lease in (each for each in listed if not each.is_beat and each.id not in ended):
+        try:
+            record = repo.read_record(lease.name, LeaseRecord)
+        except ObjectMissingError:  # swept, so the verdict is there
+            continue
+        except DamageError as error:
+            record, damage = None, error
+        if last_seen[lease.id] > cutoff(now, silence):
+            name, host = (record.name, record.host) if record else ("?", "?")
+            running.append(
+                RunningBackup(name, host, datetime.fromtimestamp(last_seen[lease.id], UTC))
+            )
+        elif record:
+            _fence(repo, record)
+    return running, damage
+
+
+def _fence(repo: Repo, lease: LeaseRecord) -> None:
+    if with_room(repo, lambda: repo.claim(lease.snapshot, Fence())):
+        repo.job.count(fenced=1)
