@@ -1,17 +1,21 @@
 """Getting data back."""
 
+from collections.abc import Callable, Iterable
+
 from blockhaul.api.jobs import Jobs, spelled
 from blockhaul.engine.catalog import Snapshot, find_member, find_snapshot
+from blockhaul.engine.copy import Copied, CopyOptions, CopyResult, copy
 from blockhaul.engine.reading import ExplainedVolume
 from blockhaul.engine.restore import Destination, RestoreResult, restore
 from blockhaul.engine.thaw import NotThawedError, Thaw, Thawing
 from blockhaul.repository.checks import recording_damage
 from blockhaul.runtime.budget import Budget
+from blockhaul.runtime.errors import UsageError
 from blockhaul.runtime.job import Observer
 from blockhaul.volumes.backend import TargetRules
 from blockhaul.volumes.base import Volume
 
-__all__ = ["NotThawedError", "Restoring", "Thaw", "Thawing"]
+__all__ = ["Copied", "CopyResult", "NotThawedError", "Restoring", "Thaw", "Thawing"]
 
 
 class Restoring(Jobs):
@@ -38,6 +42,31 @@ class Restoring(Jobs):
         wanted = spelled(snapshot)
         with self._job(budget, observer) as repo, recording_damage(repo):
             return restore(repo, wanted, target, member, rules, salvage=salvage, thawing=thawing)
+
+    def copy(
+        self,
+        to: Jobs,
+        snapshots: str | Snapshot | Iterable[str | Snapshot] | None = None,
+        *,
+        dry_run: bool = False,
+        thawing: Thawing | None = None,
+        on_outcome: Callable[[Copied], None] = lambda outcome: None,
+        budget: Budget | None = None,
+        observer: Observer | None = None,
+    ) -> CopyResult:
+        """Copy snapshots to another open `Repository`: by default, all that it has never had.
+
+        A damaged snapshot stops no other, so look at the result's `ok`.
+        """
+        if not isinstance(to, Jobs):
+            raise UsageError("copy takes a Repository to copy to; open it with Repository.open")
+        several = [snapshots] if isinstance(snapshots, str | Snapshot) else snapshots
+        wanted = None if several is None else [spelled(each) for each in several]
+        observer = observer or self._observer or Observer()
+        options = CopyOptions(wanted, dry_run, thawing or Thawing(), on_outcome, observer)
+        with self._job(budget, observer) as repo, to._job() as other:
+            repo.job.count(**other.job.counts)
+            return copy(repo, other.for_job(repo.job), options)
 
     def volume(self, snapshot: str | Snapshot, *, member: str | None = None) -> Volume:
         """A member of a snapshot, to read at any offset without restoring it. It thaws nothing."""

@@ -1,0 +1,21 @@
+"""The `copies/` objects: which snapshots the repository has held, even after they are pruned."""
+
+from blockhaul.repository.repo import Repo
+from blockhaul.runtime.errors import DamageError, ObjectMissingError
+
+
+def has_receipt(repo: Repo, original: str) -> bool:
+    """One that is unreadable must not keep a snapshot from being copied."""
+    try:
+        repo.read_record(_name(original), dict)
+    except (ObjectMissingError, DamageError):
+        return False
+    return True
+
+
+def put_receipt(repo: Repo, original: str) -> None:
+    repo.write_record(_name(original), {})
+
+
+def _name(original: str) -> str:
+    return f"copies/{original}"
