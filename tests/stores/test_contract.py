@@ -12,15 +12,25 @@ from blockhaul.runtime.buffers import MIB, allocate
 from blockhaul.runtime.errors import DamageError, ObjectExistsError, ObjectMissingError
 from blockhaul.stores import base
 from blockhaul.stores.directory import DirectoryStore
-from blockhaul.stores.probe import probe
+from blockhaul.stores.probe import probe, store_time
 from blockhaul.stores.s3.store import S3Store
 from tests.support.stores import MemoryStore
 
 
-@pytest.fixture(params=["directory", "s3", "memory"])
+@pytest.fixture(
+    params=["directory", "s3", pytest.param("versioned", marks=pytest.mark.slow), "memory"]
+)
 def store(request, tmp_path):
-    if request.param == "s3":
-        store = S3Store(request.getfixturevalue("s3_location"), timeout=30)
+    if request.param in ("s3", "versioned"):
+        location = request.getfixturevalue("s3_location")
+        if request.param == "versioned":
+            bucket, on = location.split("/")[2], b"<Status>Enabled</Status>"
+            body = b"<VersioningConfiguration>%s</VersioningConfiguration>" % on
+            assert (
+                request.getfixturevalue("minio").request("PUT", f"/{bucket}?versioning", body)[0]
+                == 200
+            )
+        store = S3Store(location, timeout=30)
     else:
         store = MemoryStore() if request.param == "memory" else DirectoryStore(tmp_path / "store")
     with contextlib.closing(store):
@@ -164,3 +174,28 @@ def test_threads_get_their_own_objects_back(store):
 def test_the_probe_passes_and_leaves_nothing(store):
     assert probe(store) is True
     assert names(store.list("")) == []
+
+
+def test_the_store_tells_its_time_and_keeps_nothing_of_the_question(store):
+    before = store_time(store)
+    store.put("object", b"x")
+    [found] = store.list("")
+    assert before <= found.time <= store_time(store)
+    assert store.now() == pytest.approx(found.time, abs=600)
+
+
+def test_a_delete_brings_no_earlier_content_back(store):
+    for content in (b"first", b"second"):
+        store.put("data/a.1", content)
+    store.put("data/a.10", b"other")
+    store.delete("data/a.1")
+    assert names(store.list("")) == ["data/a.10"]
+    if store.is_versioned():
+        assert names(store.histories("")) == ["data/a.10"]
+
+
+def test_a_plain_object_needs_no_thawing_and_has_no_lock(store):
+    store.put("object", b"x")
+    assert store.is_thawed("object")
+    assert store.thaw("object", 1, "bulk")
+    assert store.retention("object") is None

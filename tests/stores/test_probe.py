@@ -1,9 +1,12 @@
 import pytest
 
-from blockhaul.runtime.errors import StoreError
+from blockhaul.runtime.errors import StoreError, TransientStoreError
+from blockhaul.runtime.job import Job
 from blockhaul.stores.base import Page
 from blockhaul.stores.directory import DirectoryStore
 from blockhaul.stores.probe import probe
+from blockhaul.stores.retrying import RetryingStore, RetryPolicy
+from tests.support.stores import FaultyStore
 
 
 class KeepsFraming(DirectoryStore):
@@ -47,3 +50,13 @@ def test_a_store_that_ignores_put_if_absent_is_found_out(tmp_path):
 
 def test_a_store_need_not_allow_deletes(tmp_path):
     assert probe(DeniesDeletes(tmp_path)) is True
+
+
+def test_a_lost_reply_to_the_first_put_does_not_fail_the_probe(tmp_path):
+    def lose(name):
+        raise TransientStoreError("the reply was lost")
+
+    store = FaultyStore(DirectoryStore(tmp_path))
+    store.once("after", "put", "probes/", lose)
+    assert probe(RetryingStore(store, Job(), RetryPolicy(), reached=True)) is True
+    assert len(store.requests("put")) == 3

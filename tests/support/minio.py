@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import json
 import os
 import shutil
 import socket
@@ -52,11 +53,38 @@ class Minio:
         assert status == 200, body
         return name
 
+    def client(self, service="s3"):
+        """botocore's own client, as the server's administrator."""
+        from botocore.config import Config
+        from botocore.session import Session
+
+        return Session().create_client(
+            service,
+            self.region,
+            endpoint_url=self.endpoint,
+            verify=self.ca_bundle and str(self.ca_bundle),
+            aws_access_key_id=ACCESS_KEY,
+            aws_secret_access_key=SECRET_KEY,
+            config=Config(proxies={}, retries={"total_max_attempts": 1}),
+        )
+
+    def restrict(self, monkeypatch, policy):
+        """Give this process and its children credentials that may do only what `policy` says."""
+        keys = self.client("sts").assume_role(
+            RoleArn="arn:aws:iam::000000000000:role/test",
+            RoleSessionName="test",
+            Policy=json.dumps(policy, separators=(",", ":")),
+        )["Credentials"]
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", keys["AccessKeyId"])
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", keys["SecretAccessKey"])
+        monkeypatch.setenv("AWS_SESSION_TOKEN", keys["SessionToken"])
+
     def configure(self, monkeypatch):
         """Point the AWS settings of this process and its children at the server."""
         monkeypatch.setenv("AWS_ENDPOINT_URL", self.endpoint)
         monkeypatch.setenv("AWS_ACCESS_KEY_ID", ACCESS_KEY)
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET_KEY)
+        monkeypatch.delenv("AWS_SESSION_TOKEN", raising=False)
         monkeypatch.setenv("AWS_REGION", self.region)
         monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         if self.ca_bundle:

@@ -145,7 +145,7 @@ class _Handler(BaseHTTPRequestHandler):
                 return
         self.close_connection = True
 
-    do_GET = do_PUT = do_POST = do_DELETE = do_CONNECT = _serve  # noqa: N815
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = do_CONNECT = _serve  # noqa: N815
 
     def _send(self, reply):
         whole = isinstance(reply.body, bytes)

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from datetime import datetime
-from itertools import chain, groupby
+from itertools import chain, groupby, takewhile
 
 from blockhaul.engine.keys import delete_removed_keys
 from blockhaul.repository.config import CONFIG
@@ -11,13 +11,15 @@ from blockhaul.repository.keyring import PackId
 from blockhaul.repository.keys import KEYS, REMOVED, key_ids
 from blockhaul.repository.locks import extend_lock, record_date, recorded_date
 from blockhaul.repository.packs import generations_in
-from blockhaul.repository.prunes import look, record_name
+from blockhaul.repository.prunes import Look, look, record_name
 from blockhaul.repository.repo import Repo
+from blockhaul.repository.reserve import with_room
 from blockhaul.repository.snapshots import StoredSnapshot, snapshot_keys
 from blockhaul.runtime.errors import BlockhaulError, DeniedError, ObjectMissingError
 from blockhaul.runtime.pool import Pool
 from blockhaul.stores.base import History, ObjectInfo, Retention
 
+_RECORDS = ("prunes", "snapshots", "marks")
 _AREAS = ("data", "meta")
 _RENEW_AFTER = 0.1  # of the lock's duration; each request is billed
 _ALARM_AT = 0.25  # of the lock's duration, left
@@ -52,12 +54,16 @@ def extend_protection(repo: Repo, dead_packs: Container[PackId]) -> float | None
                 with contextlib.suppress(ObjectMissingError):  # another prune deleted it
                     extend_lock(store, history.name, version.id, wanted)
 
-    keys = (h for h in store.histories(KEYS) if h.name.removesuffix(REMOVED) not in removed_keys)
+    keys = (
+        history
+        for history in store.histories(KEYS)
+        if history.name not in removed_keys and not history.name.endswith(REMOVED)
+    )
     config = (history for history in store.histories(CONFIG) if history.name == CONFIG)
     needed = chain(config, keys, _current_records(repo), _newest_packs(repo, dead_packs))
     with Pool(repo.job, repo.job.budget.fetchers, "locks") as pool:
         pool.run(extend, needed)
-    record_date(store, repo.sealer, until)
+    with_room(repo, lambda: record_date(store, repo.sealer, until))
     return until
 
 
@@ -74,62 +80,77 @@ def protection_problems(
     if not store.may_have_versions:
         repo.job.warn(f"this repository was made with Object Lock, which {store.location} lacks")
         return []
-    recorded = recorded_date(store, repo.sealer)
-    alarm = store.now() + lock.seconds * _ALARM_AT
+    recorded, now = recorded_date(store, repo.sealer) or 0, look(repo)
+    keys = [snapshot.key for snapshot in snapshots]
+    if not all(now.counts(key.id, key.number) for key in keys):  # their locks are left to lapse
+        repo.job.warn("a prune removed snapshots meanwhile, so not all locks were checked")
+        keys, packs_by_area = [], {}
+    names = chain(
+        [CONFIG],
+        (KEYS + key_id for key_id in key_ids(store)),
+        _prune_records(now),
+        (key.object_name for key in keys),
+        *(_newest_names(repo, area, set(packs)) for area, packs in packs_by_area.items()),
+    )
+    problems = [_weak_locks(repo, lock.seconds, recorded, names)]
+    with contextlib.suppress(DeniedError):  # these credentials may not list versions
+        if found := _first_tampering(repo, _RECORDS):
+            problems.append(f"{found}; `--as-of TIME` opens the repository as it was before")
+    return [problem for problem in problems if problem]
+
+
+def refuse_if_tampered(repo: Repo) -> None:
+    """A prune takes what is hidden for gone, and would delete the versions that undo that."""
+    if repo.store.is_versioned() and (found := _first_tampering(repo, _RECORDS + _AREAS)):
+        raise BlockhaulError(
+            f"{found}. A prune could destroy what is needed to recover, so this one stopped. Save "
+            "the snapshots with `blockhaul copy --as-of TIME --to REPO`, for a time before that; "
+            "or remove the delete markers and put the first versions back, then prune again"
+        )
+
+
+def _weak_locks(repo: Repo, duration: int, recorded: int, names: Iterable[str]) -> str | None:
+    store = repo.store
+    alarm = store.now() + duration * _ALARM_AT
+    refusals: list[DeniedError] = []
 
     def held_until(name: str) -> tuple[float, str] | None:
         try:
             held = store.retention(name)
         except ObjectMissingError:  # pruned meanwhile, or damage, which verify reports
             return None
-        except DeniedError as error:
+        except DeniedError as error:  # raised in the pool, it would stop the rest of the job
             refusals.append(error)
             return None
         return held.until if held else 0.0, name
 
-    refusals: list[DeniedError] = []
-    names = chain(
-        [CONFIG],
-        (KEYS + key_id for key_id in key_ids(store)),
-        _prune_records(repo),
-        (snapshot.key.object_name for snapshot in snapshots),
-        *(_newest_names(repo, area, set(packs)) for area, packs in packs_by_area.items()),
-    )
     count, first = 0, (float("inf"), "")
     with Pool(repo.job, repo.job.budget.fetchers, "locks") as pool:
-        for found in filter(None, pool.map(held_until, (n for n in names if not refusals))):
-            if found[0] < max(alarm, recorded or 0):
+        for found in pool.map(held_until, takewhile(lambda _: not refusals, names)):
+            if found and found[0] < max(alarm, recorded):
                 count, first = count + 1, min(first, found)
     if refusals:
-        return [f"the locks cannot be checked: {refusals[0]}"]
+        return f"the locks cannot be checked without s3:GetObjectRetention: {refusals[0]}"
     if not count:
-        return []
+        return None
     until, name = first
     lapse = "lapsed" if until <= store.now() else "lapses"
     state = f"the lock on {name} {lapse} at {_local(until)}" if until else f"{name} is not locked"
-    others = f", and {count - 1} more objects are as exposed" if count > 1 else ""
-    if recorded is not None and until < recorded and recorded >= alarm:
-        # A prune believes a recent record, so take it away.
-        return [
-            f"{state}{others}, although locks were set until {_local(recorded)}; find out who "
-            "changed them, delete the objects under locks/, and run `blockhaul prune`"
-        ]
-    return [f"{state}{others}; run `blockhaul prune`, which renews the locks"]
+    state += f" (the worst of {count} objects)" * (count > 1)
+    if until < recorded and recorded >= alarm:  # a prune would believe the record
+        return (
+            f"{state}, although locks were set until {_local(recorded)}; find out who changed "
+            "them, delete the objects under locks/, and run `blockhaul prune`"
+        )
+    return f"{state}; run `blockhaul prune`, which renews the locks"
 
 
-def refuse_if_tampered(repo: Repo) -> None:
-    """A prune takes what is hidden for gone, and would delete the versions that undo that."""
-    if not repo.store.is_versioned():
-        return
-    for prefix in ("prunes/", "snapshots/", "marks/", "meta/", "data/"):
-        for history in repo.store.histories(prefix):
+def _first_tampering(repo: Repo, areas: Iterable[str]) -> str | None:
+    for area in areas:
+        for history in repo.store.histories(f"{area}/"):
             if found := _tampering(history):
-                raise BlockhaulError(
-                    f"{history.name} was {found}, which blockhaul never does. A prune could "
-                    "destroy what is needed to recover, so this one stopped. Save the snapshots "
-                    "with `blockhaul copy --as-of TIME --to REPO`, for a time before that; or "
-                    "remove the delete markers and put the first versions back, then prune again"
-                )
+                return f"{history.name} was {found}, which blockhaul never does"
+    return None
 
 
 def _tampering(history: History) -> str | None:
@@ -157,13 +178,10 @@ def _current_records(repo: Repo) -> Iterator[History]:
         yield history
 
 
-def _prune_records(repo: Repo) -> list[str]:
+def _prune_records(now: Look) -> list[str]:
     """Those that a reader needs."""
-    now = look(repo)
-    if not now.number:
-        return []
     steps = [(now.verdict_number, "verdict"), (now.number, "plan"), (now.number, "done")]
-    return [record_name(*step) for step in steps]
+    return [record_name(*step) for step in steps if step[0]]
 
 
 def _newest_packs(repo: Repo, dead: Container[PackId]) -> Iterator[History]:

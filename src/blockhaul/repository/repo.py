@@ -116,7 +116,7 @@ def create_repo(
         leftovers.clear()  # here another `init` that is under way could still win
         job.warn(
             f"{store.location} ignores put-if-absent. Backups are safe there, "
-            "but nothing may delete from the repository while one runs"
+            "but `blockhaul prune` needs --exclusive, and nothing else running"
         )
     keyring = Keyring.generate()
     features = [STORAGE_CLASS] * bool(storage_class) + [OBJECT_LOCK] * bool(lock)
@@ -174,7 +174,13 @@ def _past(backend: Store, retry: RetryPolicy, job: Job, moment: float) -> Store:
     if not store.is_versioned():
         raise UsageError(
             f"{store.location} keeps no versions, so it cannot be opened as it was; "
-            "that takes an S3 bucket with versioning turned on"
+            "that takes an S3 bucket with versioning turned on, and s3:GetBucketVersioning"
+        )
+    newest = next(store.list_sorted("prunes/"), None)
+    if newest and newest.time > moment:
+        job.warn(
+            "a prune has run since that time, and what it deleted or rewrote is missing from this "
+            "view; if that gets in the way, give a later time"
         )
     return backend.as_of(moment)
 

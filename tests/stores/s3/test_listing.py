@@ -93,7 +93,7 @@ def test_a_listing_that_cannot_be_completed_fails_and_does_not_loop(fake, proxy,
 
 
 def test_empty_pages_are_passed_over_but_not_for_ever(fake, proxy, monkeypatch):
-    monkeypatch.setattr(listing, "_MOST_EMPTY_PAGES", 5)
+    monkeypatch.setattr(listing, "MOST_EMPTY_PAGES", 5)
     proxy.hook = in_turn([page([], True, "x"), page([], True, "y"), page(["a"])])
     assert names(fake) == ["a"]
     proxy.hook = in_turn(page([], True, f"token-{number}") for number in itertools.count())

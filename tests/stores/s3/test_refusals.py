@@ -2,14 +2,17 @@ import pytest
 
 from blockhaul.runtime.errors import (
     BlockhaulError,
+    DeniedError,
     NoRepositoryError,
     ObjectMissingError,
     StoreError,
+    StoreFullError,
     ThrottledError,
     TransientStoreError,
     UsageError,
 )
 from blockhaul.runtime.job import Job
+from blockhaul.stores.base import ArchivedError
 from blockhaul.stores.retrying import RetryingStore, RetryPolicy
 from blockhaul.stores.s3.refusals import RefusedError
 from tests.support.s3_proxy import Reply, first, s3_error
@@ -24,11 +27,12 @@ REPLIES = [
     (s3_error(409, "ConditionalRequestConflict"), TransientStoreError, "Conflict"),
     (s3_error(403, "RequestTimeTooSkewed"), TransientStoreError, "Skewed"),
     (Reply(404, body=b"<Error><Code>NoSuchKey</Co"), TransientStoreError, "404"),
-    (s3_error(403, "AccessDenied"), RefusedError, "AccessDenied.*put, get and list"),
-    (s3_error(403, "InvalidObjectState"), RefusedError, "archived"),
-    (s3_error(507, "XMinioStorageFull"), RefusedError, "free some space"),
-    (s3_error(400, "XMinioAdminBucketQuotaExceeded"), RefusedError, "raise the quota"),
-    (s3_error(403, "QuotaExceeded"), RefusedError, "raise the quota"),
+    (s3_error(403, "AccessDenied"), DeniedError, "AccessDenied.*put, get and list"),
+    (s3_error(400, "InvalidRequest", "Object is WORM protected"), DeniedError, "has lapsed"),
+    (s3_error(403, "InvalidObjectState"), ArchivedError, "archived"),
+    (s3_error(507, "XMinioStorageFull"), StoreFullError, "free some space"),
+    (s3_error(400, "XMinioAdminBucketQuotaExceeded"), StoreFullError, "raise the quota"),
+    (s3_error(403, "QuotaExceeded"), StoreFullError, "raise the quota"),
     (s3_error(418, "Novel"), RefusedError, "Novel.*check the location"),
     (s3_error(400, "InvalidBucketName"), UsageError, "bucket's name"),
     (Reply(404), RefusedError, "not a reply from S3"),
@@ -48,13 +52,15 @@ def every_request(store):
 
 
 def test_each_reply_is_raised_as_what_it_means(store, proxy):
+    assert not store.is_versioned()  # asked once
     for reply, kind, message in REPLIES:
         proxy.hook = lambda request, reply=reply: reply
         proxy.requests.clear()
         for request in every_request(store):
             with pytest.raises(BlockhaulError, match=message) as caught:
                 request()
-            assert type(caught.value) is kind, reply
+            error = type(caught.value)
+            assert error is kind or error.__bases__ == (RefusedError, kind), reply
         assert len(proxy.requests) == 5, reply
 
 

@@ -66,7 +66,8 @@ def tls_location(tls_minio, proxy, monkeypatch):
 
 def test_one_connection_serves_every_kind_of_request_and_reply(store, proxy):
     taken = s3_error(412, "PreconditionFailed")  # MinIO hangs up after its own
-    proxy.hook = lambda request: taken if "if-none-match" in request.headers else None
+    puts = iter([None, taken])
+    proxy.hook = lambda request: next(puts) if "if-none-match" in request.headers else None
     assert probe(store)
     store.put("empty", b"")
     assert store.get("empty") == b""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
-from blockhaul.runtime.errors import DeniedError, StoreError, TransientStoreError
+from blockhaul.runtime.errors import StoreError, TransientStoreError
 from blockhaul.stores.base import Placement, Retention
 from blockhaul.stores.s3.client import Client
 from blockhaul.stores.s3.refusals import RefusedError, fields_of, unix_time
@@ -16,7 +16,7 @@ def check_bucket(client: Client) -> str | None:
     try:
         reply = client.get_xml("", {"object-lock": ""}, doing="ask about Object Lock in")
     except RefusedError as error:
-        if isinstance(error, DeniedError) or not (error.status == 404 or error.is_unsupported):
+        if error.status not in (404, 405, 501) and error.code != "NotImplemented":
             raise
         reply = None
     if reply is None or fields_of(reply).get("ObjectLockEnabled") != "Enabled":

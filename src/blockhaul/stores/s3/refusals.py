@@ -83,10 +83,6 @@ class RefusedError(StoreError):
         self.status = status
         self.code = code
 
-    @property
-    def is_unsupported(self) -> bool:
-        return self.status in (405, 501) or self.code == "NotImplemented"
-
 
 class _FullError(RefusedError, StoreFullError):
     pass

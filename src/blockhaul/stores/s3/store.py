@@ -7,7 +7,7 @@ from collections.abc import Callable
 from email.message import Message
 
 from blockhaul.runtime.buffers import Bytes
-from blockhaul.runtime.errors import DeniedError, ObjectMissingError, StoreError, UsageError
+from blockhaul.runtime.errors import ObjectMissingError, StoreError, UsageError
 from blockhaul.stores.base import HistoryPage, Page, Placement, Retention, Store
 from blockhaul.stores.classes import CLASSES, STANDARD
 from blockhaul.stores.probe import PROBE_PREFIX
@@ -74,9 +74,7 @@ class S3Store(S3Reader):
             try:
                 reply = self._client.get_xml("", {"versioning": ""}, doing="ask about versions in")
                 self._says_versioned = fields_of(reply).get("Status") in ("Enabled", "Suspended")
-            except RefusedError as error:
-                if not (isinstance(error, DeniedError) or error.is_unsupported):
-                    raise
+            except RefusedError:  # denied, or unknown to this store
                 self._says_versioned = False
         return self._says_versioned or self._client.saw_versions
 

@@ -1,0 +1,179 @@
+"""Object Lock on MinIO, from init to prune."""
+
+import shutil
+import time
+from email.utils import formatdate
+from pathlib import Path
+
+import pytest
+
+from blockhaul import KeyFile, RetryPolicy
+from blockhaul.engine import protection
+from blockhaul.repository.repo import open_repo
+from blockhaul.runtime.job import Job
+from blockhaul.stores.s3.client import Client
+from blockhaul.stores.s3.store import S3Store
+from tests.protection.site import DAY
+from tests.support.s3_proxy import S3Proxy
+
+pytestmark = pytest.mark.slow
+
+LOCKED = ("config", "keys/", "snapshots/", "data/", "meta/", "prunes/")
+
+
+@pytest.fixture
+def site(make_site):
+    site = make_site(lock=True)
+    site.init("20d")
+    return site
+
+
+@pytest.fixture
+def days_pass(monkeypatch):
+    """For blockhaul, the store's clock is later by so many days."""
+    real = Client.now
+    return lambda days: monkeypatch.setattr(Client, "now", lambda self: real(self) + days * DAY)
+
+
+def days_left(site, prefix=""):
+    return {name: round((t - time.time()) / DAY) for name, t in site.locks(prefix).items() if t}
+
+
+def protected_days(site):
+    store = S3Store(site.location, timeout=30)
+    repo = open_repo(store, RetryPolicy(), Job(), lambda: KeyFile("key"))
+    until = protection.protected_until(repo)(None)
+    store.close()
+    return until and round((until - time.time()) / DAY)
+
+
+def test_what_a_restore_needs_is_locked_and_nothing_else(site):
+    site.ok("pin", site.backup())
+    site.ok("prune")
+    site.backup()
+    site.ok("verify")
+    assert {name.split("/")[0] for name in site.names()} >= {"leases", "index", "marks", "prunes"}
+    assert days_left(site) == {name: 20 for name in site.names() if name.startswith(LOCKED)}
+    assert protected_days(site) == 20
+
+
+def test_locks_go_by_the_clock_of_the_store(site, monkeypatch):
+    def five_days_ahead(request):
+        reply = request.forward()
+        reply.headers["date"] = formatdate(time.time() + 5 * DAY, usegmt=True)
+        return reply
+
+    with S3Proxy(site.server.endpoint, five_days_ahead) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        site.backup()
+    assert list(days_left(site, "data/").values()) == [25]
+
+
+def test_a_prune_renews_what_stays_defers_what_is_locked_and_later_deletes_it(site, days_pass):
+    old = site.backup()
+    doomed = [name for name in site.names() if name.startswith(("snapshots/", "data/", "meta/"))]
+    new = site.backup()
+    site.ok("forget", old)
+    days_pass(5)
+    assert site.ok("prune", "--grace", "0")["deferred"]
+    needed = {name: 25 for name in site.names() if name.startswith(LOCKED)}
+    assert days_left(site) == needed | dict.fromkeys(doomed, 20)
+    assert protected_days(site) == 25
+    assert [each["snapshot"] for each in site.ok("snapshots")] == [new]
+
+    site.let_lapse(doomed)
+    assert not site.ok("prune", "--grace", "0")["deferred"]
+    assert not set(doomed) & set(site.names())
+    assert site.markers() == []
+    assert len(site.names("locks/")) == 1
+    assert site.restores(new)
+
+
+def test_a_recent_round_is_not_repeated_and_no_lock_is_shortened(site, days_pass):
+    site.backup()
+    [pack] = site.names("data/")
+    site.set_lock(pack, time.time() + 90 * DAY)
+    days_pass(1)
+    site.ok("prune")
+    assert days_left(site, "config") == {"config": 20}
+    days_pass(3)
+    site.ok("prune")
+    assert days_left(site, "config") | days_left(site, "data/") == {"config": 23, pack: 90}
+
+
+def test_verify_fails_when_locks_are_about_to_lapse_until_a_prune_runs(site, days_pass):
+    site.backup()
+    days_pass(14)
+    site.ok("verify")
+    days_pass(16)
+    outcome = site.run("verify")
+    assert outcome.status != 0
+    assert "run `blockhaul prune`" in outcome.out + outcome.err
+    site.ok("prune")
+    site.ok("verify")
+
+
+def test_verify_asks_the_store_and_does_not_believe_the_record(site):
+    site.backup()
+    [pack] = site.names("data/")
+    site.set_lock(pack, time.time() + 10 * DAY)
+    outcome = site.run("verify")
+    assert outcome.status != 0
+    assert f"the lock on {pack} lapses" in outcome.out + outcome.err
+
+    [record] = site.versions("locks/")  # as the message advises
+    site.s3.delete_object(**site.at(record["name"], VersionId=record["VersionId"]))
+    assert protected_days(site) is None
+    site.ok("prune")
+    site.ok("verify")
+
+    site.act_as("restore", without=["s3:GetObjectRetention"])
+    outcome = site.run("verify")
+    assert outcome.status != 0
+    assert "cannot be checked" in outcome.out + outcome.err
+
+
+def test_verify_notices_a_hidden_snapshot(site):
+    site.backup()
+    site.s3.delete_object(**site.at(site.names("snapshots/")[0]))
+    outcome = site.run("verify")
+    assert outcome.status != 0
+    assert "hidden by a delete marker" in outcome.out + outcome.err
+
+
+def test_a_locked_key_goes_out_of_use_at_once_and_is_deleted_once_it_can_be(site, days_pass):
+    [old] = site.names("keys/")
+    outcome = site.run("key", "passwd", "--new-key-file", "new")
+    assert (outcome.status, "is locked until" in outcome.err) == (0, True)
+    assert site.run("snapshots").status == 12
+    [new] = site.ok("key", "list", key="new")
+    assert site.run("key", "remove", new["key"], key="new").failed(1, "last key")
+
+    days_pass(5)
+    site.ok("prune", key="new")
+    assert days_left(site, "keys/") == {old: 20, f"keys/{new['key']}": 25}
+    site.let_lapse([old])
+    site.ok("prune", key="new")
+    assert site.names("keys/") == [f"keys/{new['key']}"]
+
+
+def test_a_note_of_removal_that_no_key_holder_wrote_does_not_end_a_lock(site, days_pass):
+    [first] = site.names("keys/")
+    site.ok("key", "add", "--new-key-file", "new")
+    site.s3.put_object(**site.at(f"{first}.removed", Body=b"junk"))
+    days_pass(5)
+    site.ok("prune", key="new")
+    assert days_left(site, "keys/")[first] == 25
+
+
+def test_a_locked_repository_that_was_copied_to_a_directory_still_works(site):
+    snapshot = site.backup()
+    for name in site.names():
+        Path("copy", name).parent.mkdir(parents=True, exist_ok=True)
+        with open(Path("copy", name), "wb") as file:
+            shutil.copyfileobj(site.s3.get_object(**site.at(name))["Body"], file)
+    site.location = "copy"
+    site.ok("prune")
+    outcome = site.run("verify")
+    assert (outcome.status, "made with Object Lock" in outcome.err) == (0, True)
+    assert site.restores(snapshot)
