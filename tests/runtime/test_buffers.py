@@ -1,9 +1,10 @@
 import mmap
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from blockhaul.runtime.buffers import BufferPool, address_of, allocate, fill_zeros, is_zero
+from blockhaul.runtime.buffers import Arena, BufferPool, address_of, allocate, fill_zeros, is_zero
 
 
 @pytest.mark.parametrize("size", [0, 1, 4095, 4096, 4097, 8192, 12_289])
@@ -43,3 +44,17 @@ def test_an_exhausted_pool_waits_and_then_reuses_the_buffer():
             second = thread.submit(pool.take)
             assert not wait([second], 0.05).done
         assert second.result(30) is first
+
+
+def test_an_arena_lends_each_byte_once_and_a_large_taker_gets_its_turn():
+    arena, size = Arena(1 << 20), 1 << 18
+
+    def hold(number):
+        with arena.borrow(4 * size if number % 10 == 0 else size - number) as buffer:
+            content = bytes([number]) * len(buffer)
+            buffer[:] = content
+            time.sleep(0.001)
+            return buffer == content
+
+    with ThreadPoolExecutor(12) as threads:
+        assert all(threads.map(hold, range(100)))

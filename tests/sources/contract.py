@@ -231,6 +231,19 @@ class SourceContract:
         assert tracking(site.backup(volume)) == "used"
         assert len(volume.disk.leftovers()) == kept
 
+    def test_a_run_killed_after_a_checkpoint_is_resumed(self, site, volume):
+        site.backup(volume)
+        kept = len(volume.disk.leftovers())
+        for seed, offset in enumerate([MIB, 9 * MIB]):  # in two leaves of the map
+            volume.write(noise(4 * BLOCK, seed), offset)
+        python = ("-c", _KILLED_AT_COMMIT, "after")
+        killed = site.command("backup", volume.disk.locator, "--checkpoint-every=0", python=python)
+        assert killed.returncode == -signal.SIGKILL, killed.stderr
+        volume.zero(MIB, BLOCK, "discard" if volume.disk.discard_unit <= BLOCK else "zero")
+        result = site.backup(volume)
+        assert (result.resumed, tracking(result), result.bytes_new) == (True, "used", 4 * BLOCK)
+        assert len(volume.disk.leftovers()) == kept
+
     def test_a_commit_whose_reply_was_lost_leads_to_a_right_backup(self, site, volume):
         site.backup(volume)
         volume.write(noise(BLOCK, 7), 2 * MIB)

@@ -130,7 +130,8 @@ class Dedupe:
 
     def _ask(self, pack: PackId) -> int:
         if not self._repo.is_cold:  # the table lies last, and so proves the pack's length
-            return sum(1 << ordinal for ordinal in self._packs.newest_layout(pack).table)
+            table = self._packs.newest_layout(pack, remember=False).table
+            return sum(1 << ordinal for ordinal in table)
         if newest_generation(self._repo.store, DATA, pack) is None:
             raise DamageError(f"{pack_name(DATA, pack)} is missing")
         return -1  # a cold pack is not read, and is never shrunk

@@ -19,7 +19,7 @@ from blockhaul.repository.map_reader import MapReader
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import Member
 from blockhaul.runtime.budget import FETCH_SIZE
-from blockhaul.runtime.buffers import BufferPool, allocate
+from blockhaul.runtime.buffers import Arena, allocate
 from blockhaul.runtime.pool import Pool, batched
 
 _WINDOW = 4096  # blocks planned together
@@ -37,7 +37,7 @@ def fetch_blocks(
     """Call `write` with runs of checked blocks and their offsets, from many threads."""
     job = repo.job
     reader = BlockReader(repo)
-    outputs = BufferPool(FETCH_SIZE, job.budget.fetchers)
+    outputs = Arena(FETCH_SIZE * job.budget.fetchers)
     cores = threading.Semaphore(job.budget.cpus)
 
     def requests() -> Iterator[Places]:
@@ -47,7 +47,8 @@ def fetch_blocks(
                 yield {ref: places[ref] for ref in span}
 
     def fetch(places: Places) -> None:
-        with outputs.borrow() as buffer:
+        size = min(sum(map(len, places.values())) * member.block_size, FETCH_SIZE)
+        with outputs.borrow(size) as buffer:
             run = _Run(member, buffer, write, cores)
 
             def visit(ref: Ref, cipher: AESGCM, sealed: memoryview) -> None:
@@ -62,7 +63,7 @@ def fetch_blocks(
             finally:
                 run.release_core()
 
-    with Pool(job, job.budget.fetchers, "fetch") as pool:
+    with Pool(job, job.budget.small_fetchers, "fetch") as pool:
         pool.run(fetch, requests())
 
 

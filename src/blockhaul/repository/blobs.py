@@ -3,7 +3,6 @@
 Nothing is handed out before both its tag and its hash have been checked.
 """
 
-import threading
 from typing import Annotated, NewType
 
 import msgspec
@@ -60,12 +59,11 @@ def decrypt_blob(cipher: AESGCM, blob_id: BlobId, sealed: memoryview, payload: m
         raise DamageError("was altered or swapped") from None
 
 
-class BlobOpener(threading.local):
-    """Decrypts and decompresses into the caller's buffer. Each thread has its own state."""
+class BlobOpener:
+    """Decrypts and decompresses into the caller's buffer. Safe to call from many threads."""
 
     def __init__(self) -> None:
-        self._decompressor = zstandard.ZstdDecompressor()
-        self._scratch = memoryview(b"")
+        self._idle: list[tuple[zstandard.ZstdDecompressor, bytearray]] = []
 
     def open(self, cipher: AESGCM, blob_id: BlobId, sealed: memoryview, out: memoryview) -> int:
         """Returns the plaintext's length. The caller checks the hash, which depends on the kind."""
@@ -73,15 +71,22 @@ class BlobOpener(threading.local):
         length = len(sealed) - BLOB_OVERHEAD
         if length > len(out):
             raise DamageError("is longer than its place")
-        if codec != RAW and len(self._scratch) < length:
-            self._scratch = memoryview(bytearray(len(out)))
-        payload = (out if codec == RAW else self._scratch)[:length]
-        decrypt_blob(cipher, blob_id, sealed, payload)
         if codec == RAW:
+            decrypt_blob(cipher, blob_id, sealed, out[:length])
             return length
+        try:
+            decompressor, scratch = self._idle.pop()
+        except IndexError:
+            decompressor, scratch = zstandard.ZstdDecompressor(), bytearray()
+        if len(scratch) < length:
+            scratch = bytearray(len(out))
+        payload = memoryview(scratch)[:length]
+        decrypt_blob(cipher, blob_id, sealed, payload)
         if codec != ZSTD:
             raise DamageError(f"has the unknown codec {codec[0]}")
         try:
-            return int(self._decompressor.stream_reader(payload).readinto(out))
+            length = decompressor.stream_reader(payload).readinto(out)
         except zstandard.ZstdError:
             raise DamageError("does not decompress") from None
+        self._idle.append((decompressor, scratch))
+        return length

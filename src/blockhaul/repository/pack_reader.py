@@ -1,9 +1,11 @@
 """Fetching blobs by location, in few requests, wherever a prune has moved them."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import msgspec
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -13,7 +15,7 @@ from blockhaul.repository.keyring import DATA, PackId
 from blockhaul.repository.packs import TableEntry, newest_generation, pack_name, read_table
 from blockhaul.repository.repo import Repo
 from blockhaul.runtime.budget import FETCH_SIZE
-from blockhaul.runtime.buffers import KIB, BufferPool
+from blockhaul.runtime.buffers import KIB, Arena
 from blockhaul.runtime.diskio import ALIGNMENT
 from blockhaul.runtime.errors import DamageError, ObjectMissingError, StoreError
 from blockhaul.runtime.lru import Lru
@@ -21,6 +23,7 @@ from blockhaul.runtime.lru import Lru
 SPAN_SIZE = max(FETCH_SIZE, MAX_BLOB_SIZE)
 _SMALLEST_ALIGNED_SPAN = 128 * KIB
 _MOST_ROUNDS = 32
+_CACHED_ENTRIES = 1 << 16  # of the tables of packs that a prune has shrunk
 
 Visit = Callable[[Ref, AESGCM, memoryview], None]
 """Opens one sealed blob. If it cannot, it raises DamageError with the rest of a sentence."""
@@ -59,9 +62,12 @@ class PackReader:
     def __init__(self, repo: Repo, area: str) -> None:
         self._repo = repo
         self._area = area
-        self._ciphers: Lru[PackId, AESGCM] = Lru(256)
-        self._layouts: Lru[PackId, Layout] = Lru(32)
-        self._buffers = BufferPool(SPAN_SIZE + 2 * ALIGNMENT, repo.job.budget.fetchers)
+        self._ciphers: Lru[PackId, AESGCM] = Lru(1024)
+        self._layouts = Lru[PackId, Layout](_CACHED_ENTRIES, lambda each: 16 + len(each.table))
+        self._lookups = WeakValueDictionary[PackId, threading.Condition]()
+        self._lock = threading.Lock()
+        if area == DATA:
+            self._buffers = Arena((SPAN_SIZE + 2 * ALIGNMENT) * repo.job.budget.fetchers)
 
     def _cipher(self, pack: PackId) -> AESGCM:
         if (cipher := self._ciphers.get(pack)) is None:
@@ -74,6 +80,7 @@ class PackReader:
         pack = span[0].pack
         layout = self._layouts.get(pack) or Layout(pack_name(self._area, pack), {})
         pending = dict.fromkeys(span, DamageError(f"{layout.name} is missing"))
+        looked = False
         for _ in range(_MOST_ROUNDS):
             try:
                 self._try(layout, pending, visit)
@@ -83,7 +90,8 @@ class PackReader:
             if not pending:
                 return
             try:
-                newest = self.newest_layout(pack)
+                newest = self._layout_after(pack, layout, fresh=looked)
+                looked = True
             except DamageError as error:
                 pending = dict.fromkeys(pending, error)
                 break
@@ -95,6 +103,16 @@ class PackReader:
         for ref, cause in pending.items():
             cause.pack = pack
             on_damage(ref, cause)
+
+    def _layout_after(self, pack: PackId, failed: Layout, *, fresh: bool) -> Layout:
+        """Threads that miss a pack at the same time share one lookup."""
+        with self._lock:
+            turn = self._lookups.setdefault(pack, threading.Condition())
+        with turn:
+            layout = self._layouts.get(pack)
+            if fresh or layout is None or layout.name == failed.name:
+                return self.newest_layout(pack)
+            return layout
 
     def _try(self, layout: Layout, pending: dict[Ref, DamageError], visit: Visit) -> None:
         """What is visited leaves `pending`, and the rest stays with its cause."""
@@ -128,12 +146,12 @@ class PackReader:
             start, end = start - start % ALIGNMENT, end + -end % ALIGNMENT
         with contextlib.ExitStack() as stack:
             if self._area == DATA:
-                buffer = stack.enter_context(self._buffers.borrow())[: end - start]
+                buffer = stack.enter_context(self._buffers.borrow(end - start))
             else:  # nodes are small, and a pooled buffer would cost a huge page
                 buffer = memoryview(bytearray(end - start))
             yield start, buffer[: self._repo.store.get_into(name, start, buffer)]
 
-    def newest_layout(self, pack: PackId) -> Layout:
+    def newest_layout(self, pack: PackId, *, remember: bool = True) -> Layout:
         """DamageError if the pack is missing or its table is unreadable."""
         empty_listings = 0
         for _ in range(_MOST_ROUNDS):
@@ -147,7 +165,8 @@ class PackReader:
             with contextlib.suppress(ObjectMissingError):
                 table = read_table(self._repo, generation)
                 layout = Layout(generation.name, {entry.ordinal: entry for entry in table})
-                self._layouts.put(pack, layout)
+                if remember:
+                    self._layouts.put(pack, layout)
                 return layout
         raise _restless(pack_name(self._area, pack))
 

@@ -100,3 +100,8 @@ class Budget:
     def rewriters(self) -> int:
         """Threads of a prune that each hold a whole pack."""
         return max(1, min(self._buffer_bytes // (44 * MIB), 64))
+
+    @property
+    def small_fetchers(self) -> int:
+        """How many may share those buffers, when what they download is scattered."""
+        return min(4 * self.fetchers, 256)

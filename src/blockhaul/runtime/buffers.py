@@ -73,3 +73,34 @@ class BufferPool:
             yield buffer
         finally:
             self.give(buffer)
+
+
+class Arena:
+    """Buffers of any size out of one region: many small ones, or a few large. Takers wait in turn."""
+
+    _GRAIN = 64 * KIB
+
+    def __init__(self, size: int) -> None:
+        self._taken = bytearray(self._grains(size))
+        self._region = allocate(len(self._taken) * self._GRAIN)
+        self._turn = threading.Lock()
+        self._freed = threading.Condition()
+
+    def _grains(self, size: int) -> int:
+        return max(1, -(-size // self._GRAIN))
+
+    @contextlib.contextmanager
+    def borrow(self, size: int) -> Iterator[memoryview]:
+        count = self._grains(size)
+        if count > len(self._taken):
+            raise ValueError(f"{size} bytes do not fit in the arena")
+        with self._turn, self._freed:
+            while (first := self._taken.find(bytes(count))) < 0:
+                self._freed.wait()
+            self._taken[first : first + count] = b"\1" * count
+        try:
+            yield self._region[first * self._GRAIN :][:size]
+        finally:
+            with self._freed:
+                self._taken[first : first + count] = bytes(count)
+                self._freed.notify()

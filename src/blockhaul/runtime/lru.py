@@ -2,6 +2,7 @@
 
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 _Key = TypeVar("_Key")
@@ -11,8 +12,9 @@ _Value = TypeVar("_Value")
 class Lru(Generic[_Key, _Value]):
     """Safe to call from many threads."""
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+    def __init__(self, capacity: int, weigh: Callable[[_Value], int] = lambda value: 1) -> None:
+        self._room = capacity
+        self._weigh = weigh
         self._entries: OrderedDict[_Key, _Value] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -25,6 +27,9 @@ class Lru(Generic[_Key, _Value]):
 
     def put(self, key: _Key, value: _Value) -> None:
         with self._lock:
+            if (old := self._entries.get(key)) is not None:
+                self._room += self._weigh(old)
             self._entries[key] = value
-            if len(self._entries) > self._capacity:
-                self._entries.popitem(last=False)
+            self._room -= self._weigh(value)
+            while self._room < 0:
+                self._room += self._weigh(self._entries.popitem(last=False)[1])
