@@ -192,6 +192,7 @@ def test_a_dry_run_counts_what_a_copy_reads_and_writes_nothing(rig, other, volum
     assert other.store.requests("put") == rig.store.requests("get", "data/") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("area", ["data/", "meta/", "snapshots/"])
 def test_a_damaged_snapshot_stops_no_other(rig, other, volume, area):
     rig.backup(volume)
@@ -238,6 +239,7 @@ def test_an_interrupted_copy_goes_on_from_its_checkpoint(rig, other, monkeypatch
 
 def test_an_aged_snapshot_is_fetched_by_pack_side_by_side_and_once(rig, other):
     volume = SparseVolume.of(noise(128 * BLOCK))
+    rig.backup(volume)
     for step in range(4):
         for number in range(step, 128, 4):
             volume.write(noise(BLOCK, 1000 + number), number * BLOCK)

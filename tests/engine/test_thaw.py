@@ -243,6 +243,7 @@ def test_a_copy_thaws_more_if_its_base_turns_out_to_be_damaged(cold, rig):
     assert rig.restored("disk") == volume.content()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage_class", ["STANDARD_IA", "DEEP_ARCHIVE"])
 def test_only_a_read_of_data_opens_a_cold_pack(storage_class, rig):
     cold, volume = ColdRig(storage_class), SparseVolume.of(noise(600 * BLOCK))
