@@ -1,6 +1,7 @@
 """All that `import blockhaul` offers. Names that are not here may change in any release."""
 
 from blockhaul.api.repository import Repository
+from blockhaul.api.restoring import Copied, CopyResult, NotThawedError, Thaw, Thawing
 from blockhaul.engine.backup import BackupResult
 from blockhaul.engine.catalog import Member, Snapshot
 from blockhaul.engine.diff import Diff, MemberDiff
@@ -42,6 +43,8 @@ __all__ = [
     "CancelledError",
     "Capture",
     "CapturedVolume",
+    "Copied",
+    "CopyResult",
     "DamageError",
     "Deferred",
     "Diff",
@@ -53,6 +56,7 @@ __all__ = [
     "NewerFormatError",
     "NoRepositoryError",
     "NoSnapshotError",
+    "NotThawedError",
     "Observer",
     "Outcome",
     "Password",
@@ -70,6 +74,8 @@ __all__ = [
     "Source",
     "Stats",
     "StoreError",
+    "Thaw",
+    "Thawing",
     "UntrackedError",
     "UsageError",
     "VerifyResult",

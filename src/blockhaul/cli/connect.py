@@ -142,5 +142,5 @@ def _default_repository(
 
 
 def budget_of(arguments: Namespace) -> Budget:
-    given = {name: getattr(arguments, name) for name in ("cpus", "memory")}
-    return Budget(**{name: value for name, value in given.items() if value is not None})
+    budget: Budget = arguments.budget
+    return budget

@@ -22,7 +22,10 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)
 def main(argv: Sequence[str]) -> int:
     try:
         arguments = parse(argv)
-        return load(arguments.command)(arguments)
+        from blockhaul.cli.resources import applied  # loads the engine
+
+        with applied(arguments):
+            return load(arguments.command)(arguments)
     except KeyboardInterrupt:
         message, status = "interrupted; every earlier snapshot is whole", INTERRUPTED
     except BrokenPipeError:  # as in `blockhaul snapshots | head`

@@ -19,6 +19,8 @@ COMMANDS = {
     "prune": ("free the space of forgotten snapshots", "--max-unused 10%"),
     "repair": ("heal damage and rebuild the index", "--from s3://offsite/site-a"),
     "copy": ("copy snapshots to another repository", "--to s3://offsite/site-a"),
+    "run": ("back up, forget and prune as a profile says", "nightly --config blockhaul.toml"),
+    "doctor": ("measure the source, the CPU and the store", "rbd:vms/db -r s3://backups/site-a"),
     "untrack": ("remove blockhaul's snapshots and bitmaps from a source", "libvirt:db --all"),
     "key add": ("add a password or key file", "--write-only --new-key-file agent.key"),
     "key list": ("list the keys", "--json"),
@@ -90,6 +92,17 @@ def add_options(parser: ArgumentParser, command: str) -> None:
             _add_secret(
                 parser, "to-", "the copy's secret (or BLOCKHAUL_TO_PASSWORD; default: the same)"
             )
+        case "run":
+            add("profile", metavar="PROFILE", help="the name of a profile in the file")
+            where = "the TOML file of profiles (or BLOCKHAUL_CONFIG; default: profiles.toml)"
+            add("--config", metavar="FILE", help=where)
+            add(
+                "--dry-run", action="store_true", help="check the profile, and say what it would do"
+            )
+        case "doctor":
+            add("source", metavar="SOURCE", nargs="?", help=_SOURCE_HELP)
+            each = "how long to measure each part (default 3s)"
+            add("--duration", type=parse_duration, metavar="DURATION", help=each)
         case "diff":
             add("old", metavar="SNAPSHOT", help=_SNAPSHOT_HELP)
             add("new", metavar="SNAPSHOT", help="the one to compare it with")
@@ -117,7 +130,8 @@ def add_options(parser: ArgumentParser, command: str) -> None:
         _add_thawing(parser)
     if command in _READERS:
         add("--as-of", metavar="TIME", help="open a versioned bucket as it was at this local time")
-    if command in ("backup", "restore", "verify", "prune", "repair", "copy"):
+    if command in ("backup", "restore", "verify", "prune", "repair", "copy", "run", "doctor"):
+        _add_observing(parser)
         add("--cpus", type=int, metavar="N", help="cores to use (default: all)")
         memory = "memory to use, at least 128M (default: 256M, and more past two cores)"
         add("--memory", type=parse_size, metavar="SIZE", help=memory)
@@ -180,6 +194,13 @@ def _add_prune(parser: ArgumentParser) -> None:
     silence = "take a backup for dead after this long without a sign of life (default 40m)"
     add("--dead-after", type=parse_duration, metavar="DURATION", help=silence)
     add("--exclusive", action="store_true", help="your word that nothing else uses the repository")
+
+
+def _add_observing(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("metrics").add_argument
+    add("--metrics-listen", metavar="[HOST:]PORT", help="serve Prometheus metrics while it runs")
+    add("--metrics-file", metavar="FILE", help="write them for node_exporter's textfile collector")
+    add("--trace", metavar="FILE", help="write a timeline that Perfetto opens")
 
 
 def _add_thawing(parser: ArgumentParser) -> None:

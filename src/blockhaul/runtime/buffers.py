@@ -76,7 +76,7 @@ class BufferPool:
 
 
 class Arena:
-    """Buffers of any size out of one region: many small ones, or a few large. Takers wait in turn."""
+    """Buffers of any size out of one region: many small, or a few large. Takers wait in turn."""
 
     _GRAIN = 64 * KIB
 
