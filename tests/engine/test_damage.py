@@ -5,38 +5,13 @@ import pytest
 
 from blockhaul import DamageError, Extent, NoSnapshotError, StoreError, WrongSecretError
 from blockhaul.repository.compression import Compressor
+from tests.support.repairs import HARMS
 from tests.support.rig import BLOCK, Rig, new_secret
 from tests.support.volumes import SparseVolume, TrackingSource, noise
 
-
-def flip(place):
-    return lambda memory, name, other: memory.flip(name, place(len(memory.objects[name])))
-
-
-def edit(change):
-    return lambda memory, name, other: memory.put(name, change(memory.objects[name]))
-
-
-def swap(memory, name, other):
-    objects = memory.objects
-    objects[name], objects[other] = objects[other], objects[name]
-
-
-HARMS = {
-    "first byte": flip(lambda size: 0),
-    "sixth byte": flip(lambda size: 5),
-    "middle": flip(lambda size: size // 2),
-    "near the end": flip(lambda size: size - 20),
-    "last byte": flip(lambda size: size - 1),
-    "emptied": edit(lambda data: b""),
-    "halved": edit(lambda data: data[: len(data) // 2]),
-    "a byte short": edit(lambda data: data[:-1]),
-    "a byte long": edit(lambda data: data + b"\0"),
-    "doubled": edit(lambda data: data + data),
-    "swapped": swap,
-    "deleted": lambda memory, name, other: memory.delete(name),
-}
-each_harm = pytest.mark.parametrize("harm", HARMS)
+each_harm = pytest.mark.parametrize(
+    "harm", [pytest.param(harm, marks=[pytest.mark.slow] * (harm != "middle")) for harm in HARMS]
+)
 
 
 class Scene:
@@ -96,7 +71,7 @@ def test_damage_to_a_pack_is_found_never_restored_and_not_inherited(scene, tmp_p
     name = scene.harm(kind, harm)
     scene.check_that_no_restore_is_wrong(tmp_path)
     for _ in range(2):
-        with scene.rig.new_objects("checks/") as records:
+        with scene.rig.new_objects("checks/damage/") as records:
             result = scene.rig.repo.verify(read_data=True)
         assert any(name in problem for problem in result.problems)
         assert scene.snapshot.id in [each.snapshot for each in result.damaged]
@@ -142,7 +117,7 @@ def test_a_damaged_record_of_damage_is_written_again_by_the_next_verify(scene, h
     rig = scene.rig
     scene.harm("data/", "middle")
     rig.repo.verify(read_data=True)
-    HARMS[harm](rig.memory, *rig.memory.names("checks/"), *rig.memory.names("leases/")[:1])
+    HARMS[harm](rig.memory, *rig.memory.names("checks/damage/"), *rig.memory.names("leases/")[:1])
     rig.repo.verify(read_data=True)
     assert rig.restored(rig.backup(scene.source).snapshot) == scene.volume.content()
 
@@ -233,7 +208,7 @@ def test_a_store_that_cannot_be_asked_is_not_taken_for_damage(scene, area):
     scene.rig.store.once("before", "get", area, refuse)
     with pytest.raises(StoreError, match="access denied"):
         scene.rig.repo.verify(read_data=True)
-    assert scene.rig.memory.names("checks/") == []
+    assert scene.rig.memory.names("checks/damage/") == []
 
 
 def test_the_shares_of_a_verify_together_read_every_pack_once(scene):

@@ -1,11 +1,11 @@
 """From bad locations to the ranges of a volume that depend on them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
+from typing import NamedTuple
 
 from blockhaul.engine.runs import extents_of
 from blockhaul.repository.blobs import Ref
-from blockhaul.repository.checks import Damage
 from blockhaul.repository.keyring import PackId
 from blockhaul.repository.map_reader import NodeReader
 from blockhaul.repository.maps import FANOUT_BITS, top_level
@@ -14,32 +14,49 @@ from blockhaul.repository.snapshots import Member
 from blockhaul.volumes.base import Extent
 
 
+class Bad(NamedTuple):
+    """A block or node of a map that cannot be used."""
+
+    level: int
+    number: int
+    ref: Ref
+
+    @property
+    def blocks(self) -> range:
+        bits = self.level * FANOUT_BITS
+        return range(self.number << bits, self.number + 1 << bits)
+
+
 class DamageTracer:
     """Subtrees found clean are remembered, so snapshots that share them cost little more."""
 
-    def __init__(self, repo: Repo, damage: Damage) -> None:
+    def __init__(self, repo: Repo, damage: Container[Ref]) -> None:
         self._damage = damage
         self._nodes = NodeReader(repo, on_damage=lambda ref, error: None)
         self._clean: defaultdict[PackId, int] = defaultdict(int)  # a bit for each ordinal
 
     def extents(self, member: Member) -> Iterator[Extent]:
-        tops = [(0, member.top)] if member.top else []
-        runs = self._trace(top_level(member.size, member.block_size), tops)
+        runs = (bad.blocks for bad in self.trace(member))
         return extents_of(runs, member.block_size, member.size)
 
-    def _trace(self, level: int, entries: Iterable[tuple[int, Ref]]) -> Iterator[range]:
+    def trace(self, member: Member) -> Iterator[Bad]:
+        """In order. A node that is unreadable is bad, whether that was known or not."""
+        tops = [(0, member.top)] if member.top else []
+        return self._trace(top_level(member.size, member.block_size), tops)
+
+    def _trace(self, level: int, entries: Iterable[tuple[int, Ref]]) -> Iterator[Bad]:
         if level == 0:
-            yield from (range(n, n + 1) for n, ref in entries if ref in self._damage)
+            yield from (Bad(0, n, ref) for n, ref in entries if ref in self._damage)
             return
         unknown = [(n, ref) for n, ref in entries if not self._clean[ref.pack] >> ref.ordinal & 1]
         read = self._nodes.read(level, (ref for _, ref in unknown if ref not in self._damage))
         for number, ref in unknown:
             if ref not in read:
-                yield range(number << level * FANOUT_BITS, number + 1 << level * FANOUT_BITS)
+                yield Bad(level, number, ref)
                 continue
             children = ((number << FANOUT_BITS | slot, child) for slot, child in read[ref].items())
             clean = True
-            for run in self._trace(level - 1, children):
+            for bad in self._trace(level - 1, children):
                 clean = False
-                yield run
+                yield bad
             self._clean[ref.pack] |= clean << ref.ordinal

@@ -9,7 +9,8 @@ import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from typing import Self
 
 import msgspec
 from blake3 import blake3
@@ -60,6 +61,14 @@ class Damage:
         self.records: dict[str, _DamageRecord | DamageError] = {}
         self.digest = b""
         self.time = 0
+
+    @classmethod
+    def from_bits(cls, *parts: Mapping[PackId, int]) -> Self:
+        damage = cls()
+        for part in parts:
+            for pack, ordinals in part.items():
+                damage.add(pack, ordinals)
+        return damage
 
     def __bool__(self) -> bool:
         return bool(self.packs or self.blobs)

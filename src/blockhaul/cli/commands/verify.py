@@ -8,17 +8,19 @@ from blockhaul.cli.documents import Document, affected_document, costs_of, field
 from blockhaul.cli.output import print_json, print_lines
 from blockhaul.cli.reports import print_affected, shortened
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE
+from blockhaul.cli.thawing import thawing_of
 from blockhaul.cli.units import counted
 
 
 def verify(arguments: Namespace) -> int:
-    budget = budget_of(arguments)
+    budget, thawing = budget_of(arguments), thawing_of(arguments)
     with connect(arguments) as repository:
         result = repository.verify(
             arguments.snapshot,
             read_data=arguments.read_data,
             against=arguments.against,
             member=arguments.member,
+            thawing=thawing,
             budget=budget,
         )
     if arguments.json:
@@ -49,4 +51,7 @@ def _print_verify(result: VerifyResult, against: str | None) -> None:
     verdict = "no damage found" if result.ok else counted(len(result.problems), "problem")
     print_lines(f"checked {scope}, {read}: {verdict}")
     if result.damaged:
-        print_lines("back these sources up again: a new snapshot will not use the damaged data")
+        print_lines(
+            "run `blockhaul repair`, with --from a copy or --source a source, to heal them",
+            "or back these sources up again: a new snapshot will not use the damaged data",
+        )
