@@ -1,5 +1,6 @@
 """A bucket with its administrator, and a user who runs the command line against it."""
 
+import contextlib
 import json
 import os
 import random
@@ -7,7 +8,12 @@ import time
 from datetime import datetime
 from pathlib import Path
 
+from blockhaul import KeyFile, RetryPolicy
 from blockhaul.cli.main import main
+from blockhaul.repository.marks import Mark, put_mark
+from blockhaul.repository.repo import open_repo
+from blockhaul.runtime.job import Job
+from blockhaul.stores.s3.store import S3Store
 from tests.cli.harness import KIB, Outcome
 
 POLICIES = Path(__file__).parents[2] / "deploy/iam"
@@ -62,6 +68,16 @@ class Site:
         self.contents[snapshot] = content
         return snapshot
 
+    @contextlib.contextmanager
+    def inside(self):
+        """The repository layer."""
+        with contextlib.closing(S3Store(self.location, timeout=30)) as store:
+            yield open_repo(store, RetryPolicy(), Job(), lambda: KeyFile("key"))
+
+    def mark(self, snapshot, state):
+        with self.inside() as repo:
+            assert put_mark(repo, snapshot, Mark(), state)
+
     def restores(self, snapshot, *options):
         self.ok("restore", snapshot, "out", "--overwrite", *options)
         return Path("out").read_bytes() == self.contents[snapshot]
@@ -93,8 +109,8 @@ class Site:
         )
 
     def let_lapse(self, names):
-        until = int(time.time()) + 2
         for name in names:
+            until = int(time.time()) + 3  # a date in the past is refused
             self.set_lock(name, until)
         time.sleep(max(0, until + 0.1 - time.time()))
 

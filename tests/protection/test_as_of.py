@@ -80,7 +80,7 @@ def test_a_restore_lists_the_versions_of_only_the_packs_that_it_reads(site, monk
 
 def test_a_prune_deletes_by_version_and_a_view_from_before_it_says_so(site):
     old, new = site.backup(), site.backup()
-    site.ok("forget", old)
+    site.mark(old, "forgotten")
     before = moment()
     site.ok("prune", "--grace", "0")
     assert (len(site.names("data/")), len(site.names("snapshots/")), site.markers()) == (1, 1, [])
@@ -90,7 +90,7 @@ def test_a_prune_deletes_by_version_and_a_view_from_before_it_says_so(site):
 
 
 def test_a_prune_stops_at_what_is_hidden_or_overwritten_until_that_is_undone(site):
-    site.ok("pin", site.backup())
+    site.mark(site.backup(), "pinned")
     site.ok("prune")
     for area in ("snapshots/", "marks/", "prunes/", "meta/", "data/"):
         first = site.versions(area)[0]

@@ -7,12 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from blockhaul import KeyFile, RetryPolicy
+from blockhaul import BlockhaulError
 from blockhaul.engine import protection
-from blockhaul.repository.repo import open_repo
-from blockhaul.runtime.job import Job
 from blockhaul.stores.s3.client import Client
-from blockhaul.stores.s3.store import S3Store
 from tests.protection.site import DAY
 from tests.support.s3_proxy import S3Proxy
 
@@ -40,15 +37,13 @@ def days_left(site, prefix=""):
 
 
 def protected_days(site):
-    store = S3Store(site.location, timeout=30)
-    repo = open_repo(store, RetryPolicy(), Job(), lambda: KeyFile("key"))
-    until = protection.protected_until(repo)(None)
-    store.close()
+    with site.inside() as repo:
+        until = protection.protected_until(repo)(None)
     return until and round((until - time.time()) / DAY)
 
 
 def test_what_a_restore_needs_is_locked_and_nothing_else(site):
-    site.ok("pin", site.backup())
+    site.mark(site.backup(), "pinned")
     site.ok("prune")
     site.backup()
     site.ok("verify")
@@ -73,7 +68,7 @@ def test_a_prune_renews_what_stays_defers_what_is_locked_and_later_deletes_it(si
     old = site.backup()
     doomed = [name for name in site.names() if name.startswith(("snapshots/", "data/", "meta/"))]
     new = site.backup()
-    site.ok("forget", old)
+    site.mark(old, "forgotten")
     days_pass(5)
     assert site.ok("prune", "--grace", "0")["deferred"]
     needed = {name: 25 for name in site.names() if name.startswith(LOCKED)}
@@ -139,6 +134,19 @@ def test_verify_notices_a_hidden_snapshot(site):
     outcome = site.run("verify")
     assert outcome.status != 0
     assert "hidden by a delete marker" in outcome.out + outcome.err
+
+
+def test_the_locks_on_hidden_and_overwritten_versions_can_be_renewed(site, days_pass):
+    site.backup()
+    real = [each for each in site.versions() if each["name"].startswith(LOCKED)]
+    site.s3.delete_object(**site.at(site.names("snapshots/")[0]))
+    site.s3.put_object(**site.at(site.names("data/")[0], Body=b"pay up"))
+    days_pass(5)
+    with site.inside() as repo:
+        with pytest.raises(BlockhaulError, match="this one stopped"):
+            protection.refuse_if_tampered(repo, renew_locks=True)
+        locks = [repo.store.retention(each["name"], each["VersionId"]) for each in real]
+    assert {round((lock.until - time.time()) / DAY) for lock in locks} == {25}
 
 
 def test_a_locked_key_goes_out_of_use_at_once_and_is_deleted_once_it_can_be(site, days_pass):

@@ -32,7 +32,8 @@ def test_each_role_can_do_its_work(make_site, monkeypatch, lock):
     assert {request.method for request in proxy.requests} == {"GET", "PUT"}
     puts = [request for request in proxy.requests if request.method == "PUT"]
     assert {put.headers.get("if-none-match") for put in puts} == {"*"}  # as the AWS policy demands
-    assert site.run("forget", old).failed(1, "AccessDenied")
+    with pytest.raises(DeniedError):
+        site.mark(old, "forgotten")
     assert site.run("prune").failed(1, "AccessDenied")
 
     site.act_as("restore")
@@ -40,7 +41,7 @@ def test_each_role_can_do_its_work(make_site, monkeypatch, lock):
     assert site.run("verify", "--read-data").status == 0
 
     site.act_as("maintain")
-    site.ok("forget", old)
+    site.mark(old, "forgotten")
     assert site.ok("prune", "--grace", "0")["snapshots_removed"] == 1
     assert len(site.names("data/")) == 1 + lock
     assert site.restores(new)

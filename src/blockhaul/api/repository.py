@@ -79,7 +79,7 @@ class Repository(BackingUp, Restoring, Checking, Retention, Pruning):
         With `as_of`, a versioned bucket is opened as it was then, for reading only. Text is a
         local time, where a bare date means that day's end.
         """
-        moment = _end_of(as_of) / 1e9 if isinstance(as_of, str) else as_of and as_of.timestamp()
+        moment = None if as_of is None else _unix_time(as_of)
         with _connect(location, timeout) as store:
             job = Job(observer=observer)
             repo = open_repo(store, retry or RetryPolicy(), job, _asker(secret), moment)
@@ -152,6 +152,10 @@ def _connect(location: Location, timeout: float) -> Iterator[Store]:
     except BaseException:
         store.close()
         raise
+
+
+def _unix_time(moment: datetime | str) -> float:
+    return _end_of(moment) / 1e9 if isinstance(moment, str) else moment.timestamp()
 
 
 def _asker(secret: Secret | Callable[[], Secret]) -> Callable[[], Secret]:

@@ -99,9 +99,11 @@ def protection_problems(
     return [problem for problem in problems if problem]
 
 
-def refuse_if_tampered(repo: Repo) -> None:
+def refuse_if_tampered(repo: Repo, *, renew_locks: bool = False) -> None:
     """A prune takes what is hidden for gone, and would delete the versions that undo that."""
     if repo.store.is_versioned() and (found := _first_tampering(repo, _RECORDS + _AREAS)):
+        if renew_locks:  # or one delete marker would make them all lapse
+            extend_protection(repo, ())
         raise BlockhaulError(
             f"{found}. A prune could destroy what is needed to recover, so this one stopped. Save "
             "the snapshots with `blockhaul copy --as-of TIME --to REPO`, for a time before that; "

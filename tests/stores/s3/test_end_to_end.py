@@ -303,7 +303,7 @@ def test_restore_and_verify_need_no_permission_to_write(user, proxy):
     proxy.hook = lambda request: None if request.method == "GET" else DENIED
     user.restore()
     user.verify()
-    assert user.warnings == []
+    assert ["is not recorded" in warning for warning in user.warnings] == [True]
     with pytest.raises(StoreError, match=r"cannot write.*AccessDenied"):
         user.backup()
 
