@@ -11,7 +11,7 @@ from blockhaul.runtime.errors import (
     StoreError,
     TransientStoreError,
 )
-from blockhaul.runtime.newfile import TEMPORARY_PREFIX
+from blockhaul.runtime.newfile import TEMPORARY_PREFIX, NewFile
 from blockhaul.stores.directory import DirectoryStore
 
 
@@ -136,3 +136,20 @@ def test_a_file_in_place_of_the_directory_is_a_store_error(tmp_path):
     with pytest.raises(StoreError, match="file is not a directory; a repository needs") as caught:
         DirectoryStore(tmp_path / "file").put("config", b"x", if_absent=True)
     assert not isinstance(caught.value, ObjectExistsError)
+
+
+def test_an_emptied_directory_goes_and_a_put_that_meets_that_makes_it_again(tmp_path, monkeypatch):
+    store, other = DirectoryStore(tmp_path), DirectoryStore(tmp_path)
+    store.put("marks/a/1", b"one")
+    publish = NewFile.publish
+
+    def after_a_delete(new, **options):
+        monkeypatch.undo()
+        other.delete("marks/a/1")
+        publish(new, **options)
+
+    monkeypatch.setattr(NewFile, "publish", after_a_delete)
+    store.put("marks/a/2", b"two", if_absent=True)
+    assert [found.name for found in store.list("")] == ["marks/a/2"]
+    store.delete("marks/a/2")
+    assert list((tmp_path / "marks").iterdir()) == []

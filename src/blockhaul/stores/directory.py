@@ -38,6 +38,11 @@ _KINDS = {
 _TRANSIENT = (errno.ESTALE, errno.ETIMEDOUT)
 
 
+def _is_passing(name: str) -> bool:
+    """Whether its directory goes with its last file. There is one for each snapshot or prune."""
+    return name.count("/") == 2 and not name.startswith(("data/", "meta/"))
+
+
 class DirectoryStore(Store):
     lists_in_order = True
 
@@ -49,14 +54,25 @@ class DirectoryStore(Store):
     def put(self, name: str, data: Bytes, *, if_absent: bool = False) -> None:
         path = self._root / name
         with self._explained("write", name):
-            self._make_directory(path.parent)
-            with NewFile(path, 0o666) as new:
-                new.file.write(data, 0)
+            for attempts_left in (3, 2, 1, 0):
                 try:
-                    new.publish(replace=not if_absent)
-                except FileExistsError:
-                    sync_directory(path.parent)  # the caller may find it its own, and rely on it
-                    raise ObjectExistsError(f"{name} exists in {self.location}") from None
+                    if _is_passing(name):
+                        self._durable_directories.discard(path.parent)
+                    return self._write(name, data, if_absent)
+                except FileNotFoundError:  # a delete took the empty directory away
+                    if not attempts_left:
+                        raise
+
+    def _write(self, name: str, data: Bytes, if_absent: bool) -> None:
+        path = self._root / name
+        self._make_directory(path.parent)
+        with NewFile(path, 0o666) as new:
+            new.file.write(data, 0)
+            try:
+                new.publish(replace=not if_absent)
+            except FileExistsError:
+                sync_directory(path.parent)  # the caller may find it its own, and rely on it
+                raise ObjectExistsError(f"{name} exists in {self.location}") from None
 
     def get(self, name: str) -> bytes:
         with self._explained("read", name), open(self._open(name), "rb", buffering=0) as file:
