@@ -1,5 +1,6 @@
 """All that `import blockhaul` offers. Names that are not here may change in any release."""
 
+from blockhaul.api.checking import Rebuilt, RepairResult
 from blockhaul.api.repository import Repository
 from blockhaul.api.restoring import Copied, CopyResult, NotThawedError, Thaw, Thawing
 from blockhaul.engine.backup import BackupResult
@@ -11,6 +12,7 @@ from blockhaul.engine.prune import Deferred, PruneResult, RunningBackup
 from blockhaul.engine.restore import RestoreResult
 from blockhaul.engine.stats import Stats
 from blockhaul.engine.verify import Affected, VerifyResult
+from blockhaul.repository.proofs import Verified
 from blockhaul.repository.secrets import KeyFile, Password, Secret
 from blockhaul.runtime.budget import Budget
 from blockhaul.runtime.errors import (
@@ -62,6 +64,8 @@ __all__ = [
     "Password",
     "Progress",
     "PruneResult",
+    "Rebuilt",
+    "RepairResult",
     "Repository",
     "RepositoryExistsError",
     "Request",
@@ -78,6 +82,7 @@ __all__ = [
     "Thawing",
     "UntrackedError",
     "UsageError",
+    "Verified",
     "VerifyResult",
     "Volume",
     "VolumeError",

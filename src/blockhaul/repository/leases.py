@@ -171,10 +171,9 @@ def take_lease(
             parent = None
         if not keep_time:
             return parent, max([time, *(p.key.time + _TICK for p in (parent, newest) if p)])
-        start = time - time % _TICK  # leaves nanoseconds for the order of its checkpoints
-        if parent and parent.record.partial and 0 <= parent.key.time - start < _TICK:
-            return parent, parent.key.time + 1
-        return parent, start
+        start = time - time % _TICK  # leaves nanoseconds to follow a checkpoint or an original
+        twins = (p.key.time for p in (parent, newest) if p and 0 <= p.key.time - start < _TICK)
+        return parent, max(twins, default=start - 1) + 1
 
     def keep_beating() -> None:
         while not ended.wait(BEAT_INTERVAL):

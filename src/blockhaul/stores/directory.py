@@ -92,6 +92,9 @@ class DirectoryStore(Store):
         with self._explained("delete", name), contextlib.suppress(FileNotFoundError):
             path.unlink()
             sync_directory(path.parent)
+            if _is_passing(name):
+                with contextlib.suppress(OSError):  # it is not empty
+                    path.parent.rmdir()
 
     def check_placement(self, placement: Placement) -> str | None:
         if placement.storage_class:

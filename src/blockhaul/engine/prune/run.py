@@ -60,7 +60,7 @@ class PruneResult:
 
 def prune(repo: Repo, options: PruneOptions) -> PruneResult:
     run = _Prune(repo, options)
-    refuse_if_tampered(repo)
+    refuse_if_tampered(repo, renew_locks=not options.dry_run)
     if options.dry_run:
         run.rehearse()
         return run.result()

@@ -20,15 +20,18 @@ from blockhaul.runtime.errors import DamageError, ObjectMissingError
 _GAP = 256 * KIB
 
 
-def shrink(repo: Repo, area: str, pack: PackId, old: Generation, live: int) -> None:
-    """Once this returns, `old` may be deleted. ObjectMissingError if it is gone or must stay."""
+def shrink(repo: Repo, area: str, pack: PackId, old: Generation, live: int) -> bool:
+    """Whether `old` may now be deleted. ObjectMissingError if another process has gone further."""
     name = pack_name(area, pack, old.number + 1)
-    entries = {each.ordinal: each for each in read_table(repo, old) if live >> each.ordinal & 1}
+    table = read_table(repo, old)
+    entries = {each.ordinal: each for each in table if live >> each.ordinal & 1}
     if len(entries) != live.bit_count():
         raise DamageError(f"{old.name} lacks blobs that a map refers to")
+    if len(entries) == len(table):  # healed blobs may be longer than their references say
+        return False
     if size := put_generation(repo, name, _blobs(repo, area, pack, old, entries)):
         repo.job.count(freed=-size, rewritten=size)
-        return
+        return True
     # A repair, another prune or an earlier attempt was first.
     found = [each for _, each in generations_in(repo.store.list(name)) if each.name == name]
     if not found:
@@ -36,6 +39,7 @@ def shrink(repo: Repo, area: str, pack: PackId, old: Generation, live: int) -> N
     if not holds(repo, found[0], live):
         raise DamageError(f"{name} lacks blobs that a map refers to")
     repo.job.count(freed=-found[0].size)
+    return True
 
 
 def holds(repo: Repo, generation: Generation, live: int) -> bool:

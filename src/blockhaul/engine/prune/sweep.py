@@ -95,16 +95,15 @@ class Sweep:
         planned = self._packs[pack]
         old = _generations(pack, planned)[-1]
         try:
-            shrink(self._repo, planned.area, pack, old, self._live[pack])
+            if shrink(self._repo, planned.area, pack, old, self._live[pack]):
+                self._job.count(packs_shrunk=1)
+                self._delete_generation(old)
         except ObjectMissingError:
             pass
         except StoreFullError:
             self._defer(NO_ROOM, [old])
         except DamageError:
             self._defer(UNREADABLE, [old])
-        else:
-            self._job.count(packs_shrunk=1)
-            self._delete_generation(old)
         self._job.advance(old.size)
 
     def _delete_generation(self, generation: Generation) -> bool:
