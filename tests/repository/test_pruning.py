@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from blockhaul import BlockhaulError, DamageError, NoSnapshotError, RetryPolicy, StoreError
+from blockhaul import BlockhaulError, Budget, DamageError, NoSnapshotError, RetryPolicy, StoreError
 from blockhaul.engine.catalog import find_snapshot
 from blockhaul.repository.prunes import look, record_name
 from blockhaul.repository.repo import open_repo
@@ -341,3 +341,20 @@ def test_a_look_reads_only_the_newest_records(rig, prune):
     ]
     if rig.memory.lists_in_order:
         assert len(rig.store.requests("list", "prunes/")) == 4  # a page for each record
+
+
+@pytest.mark.slow
+def test_a_restore_from_many_shrunk_packs_lists_them_together():
+    rig, volume = Rig(), SparseVolume(200 * BLOCK)
+    for number in range(100):
+        volume.write(b"pack %d" % number, number * BLOCK)
+        rig.backup(volume, ageing=0)
+    prune = HandPrune(rig)
+    for pack in rig.memory.names("data/"):
+        prune.shrink(pack)
+    rig.store.log.clear()
+    budget = Budget(cpus=1, memory=128 << 20)
+    rig.repo.restore("disk", restored := SparseVolume(volume.size), overwrite=True, budget=budget)
+    assert restored.content() == volume.content()
+    assert "data/" in rig.store.requests("list")
+    assert len(rig.store.requests("get", "data/")) + len(rig.store.requests("list", "data/")) < 400

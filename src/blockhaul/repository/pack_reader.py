@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -12,7 +13,14 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from blockhaul.repository.blobs import MAX_BLOB_SIZE, Ref
 from blockhaul.repository.keyring import DATA, PackId
-from blockhaul.repository.packs import TableEntry, newest_generation, pack_name, read_table
+from blockhaul.repository.packs import (
+    Generation,
+    TableEntry,
+    generations_in,
+    newest_generation,
+    pack_name,
+    read_table,
+)
 from blockhaul.repository.repo import Repo
 from blockhaul.runtime.budget import FETCH_SIZE
 from blockhaul.runtime.buffers import KIB, Arena
@@ -23,6 +31,8 @@ from blockhaul.runtime.lru import Lru
 SPAN_SIZE = max(FETCH_SIZE, MAX_BLOB_SIZE)
 _SMALLEST_ALIGNED_SPAN = 128 * KIB
 _MOST_ROUNDS = 32
+_MISSES_TO_LIST = 8
+_MOST_LISTED = 8000
 _CACHED_ENTRIES = 1 << 16  # of the tables of packs that a prune has shrunk
 
 Visit = Callable[[Ref, AESGCM, memoryview], None]
@@ -66,6 +76,8 @@ class PackReader:
         self._layouts = Lru[PackId, Layout](_CACHED_ENTRIES, lambda each: 16 + len(each.table))
         self._lookups = WeakValueDictionary[PackId, threading.Condition]()
         self._lock = threading.Lock()
+        self._misses = 0
+        self._moved: dict[PackId, Generation] = {}  # only a hint
         if area == DATA:
             self._buffers = Arena((SPAN_SIZE + 2 * ALIGNMENT) * repo.job.budget.fetchers)
 
@@ -78,7 +90,7 @@ class PackReader:
     def fetch(self, span: Sequence[Ref], visit: Visit, on_damage: OnDamage = raise_damage) -> None:
         """Visit each blob of a span, or report it as damaged."""
         pack = span[0].pack
-        layout = self._layouts.get(pack) or Layout(pack_name(self._area, pack), {})
+        layout = self._first_layout(pack)
         pending = dict.fromkeys(span, DamageError(f"{layout.name} is missing"))
         looked = False
         for _ in range(_MOST_ROUNDS):
@@ -104,11 +116,29 @@ class PackReader:
             cause.pack = pack
             on_damage(ref, cause)
 
-    def _layout_after(self, pack: PackId, failed: Layout, *, fresh: bool) -> Layout:
-        """Threads that miss a pack at the same time share one lookup."""
+    def _first_layout(self, pack: PackId) -> Layout:
+        if moved := self._moved.get(pack):
+            with self._turn(pack), contextlib.suppress(DamageError, ObjectMissingError):
+                return self._layouts.get(pack) or self._read_layout(pack, moved, remember=True)
+        return self._layouts.get(pack) or Layout(pack_name(self._area, pack), {})
+
+    def _turn(self, pack: PackId) -> threading.Condition:
+        """Threads that need a pack's table at the same time share one lookup."""
         with self._lock:
-            turn = self._lookups.setdefault(pack, threading.Condition())
-        with turn:
+            return self._lookups.setdefault(pack, threading.Condition())
+
+    def _note_miss(self) -> None:
+        """Where many packs were shrunk, a few pages of listing save two requests for each."""
+        with self._lock:
+            self._misses += 1
+            if self._misses != _MISSES_TO_LIST:
+                return
+        listed = generations_in(islice(self._repo.store.list(f"{self._area}/"), _MOST_LISTED))
+        self._moved = dict(sorted(each for each in listed if each[1].number))
+
+    def _layout_after(self, pack: PackId, failed: Layout, *, fresh: bool) -> Layout:
+        self._note_miss()
+        with self._turn(pack):
             layout = self._layouts.get(pack)
             if fresh or layout is None or layout.name == failed.name:
                 return self.newest_layout(pack)
@@ -163,12 +193,15 @@ class PackReader:
                     raise DamageError(f"{pack_name(self._area, pack)} is missing")
                 continue
             with contextlib.suppress(ObjectMissingError):
-                table = read_table(self._repo, generation)
-                layout = Layout(generation.name, {entry.ordinal: entry for entry in table})
-                if remember:
-                    self._layouts.put(pack, layout)
-                return layout
+                return self._read_layout(pack, generation, remember=remember)
         raise _restless(pack_name(self._area, pack))
+
+    def _read_layout(self, pack: PackId, generation: Generation, *, remember: bool) -> Layout:
+        table = read_table(self._repo, generation)
+        layout = Layout(generation.name, {entry.ordinal: entry for entry in table})
+        if remember:
+            self._layouts.put(pack, layout)
+        return layout
 
 
 def _restless(name: str) -> StoreError:
