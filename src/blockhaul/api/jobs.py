@@ -19,9 +19,10 @@ class Jobs:
     def _job(
         self, budget: Budget | None = None, observer: Observer | None = None
     ) -> Iterator[Repo]:
-        job = Job(budget, observer or self._observer)
+        meters = self._observer.meters if self._observer else ()
+        job = Job(budget, observer or self._observer, meters)
         with contextlib.suppress(IndexError):  # the first job pays for opening the repository
-            job.count(**self._opening_counts.pop())
+            job.absorb(self._opening_counts.pop())
         yield self._repo.for_job(job)
 
 

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn, Self
 
 from blockhaul.api import Observer, Progress
@@ -13,12 +14,15 @@ from blockhaul.cli.units import duration_text, size_text
 if TYPE_CHECKING:
     from tqdm import tqdm
 
+    from blockhaul.api.observing import Meter
+
 _BAR_DELAY = 0.3  # a job that is over sooner needs no bar
 _LINE_INTERVAL = 10.0
 
 
 class Reporter(Observer):
-    def __init__(self, *, quiet: bool) -> None:
+    def __init__(self, *, quiet: bool, meters: Sequence["Meter"] = ()) -> None:
+        self.meters = meters
         self._quiet = quiet
         self._on_terminal = bool(sys.stderr and sys.stderr.isatty())
         # A serial console reports no size, and tqdm would draw nothing on it.
@@ -36,10 +40,13 @@ class Reporter(Observer):
             self._close_bar()
 
     def warning(self, message: str) -> None:
+        self.note(f"warning: {message}")
+
+    def note(self, message: str) -> None:
         with self._lock:
             if self._bar is not None:
                 self._bar.clear()
-            say(f"warning: {message}")
+            say(message)
 
     def progress(self, progress: Progress) -> None:
         if self._quiet:

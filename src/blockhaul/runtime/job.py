@@ -4,13 +4,15 @@ import contextlib
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from blockhaul.runtime.budget import Budget
 from blockhaul.runtime.errors import CancelledError
+from blockhaul.runtime.meter import Meter
 
 _PROGRESS_INTERVAL = 0.1
+_UNHEARD = contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,17 @@ class Observer:
     An exception from `progress` stops the job: raise `CancelledError` to cancel it.
     """
 
+    meters: Sequence[Meter] = ()
+    """The `Metrics` and `Trace` that measure the jobs that this observes."""
+
     def progress(self, progress: Progress) -> None:
         """Called up to ten times a second."""
 
     def warning(self, message: str) -> None:
         """Something that the user should know, and that did not stop the job."""
+
+    def note(self, message: str) -> None:
+        """What the job is doing or waiting for. Nothing is wrong."""
 
 
 @dataclass(frozen=True)
@@ -48,11 +56,18 @@ class Requests:
 class Job:
     """Safe to call from many threads."""
 
-    def __init__(self, budget: Budget | None = None, observer: Observer | None = None) -> None:
+    def __init__(
+        self,
+        budget: Budget | None = None,
+        observer: Observer | None = None,
+        meters: Sequence[Meter] = (),
+    ) -> None:
         self.budget = budget or Budget()
         self.counts: Counter[str] = Counter()
         self.stages: defaultdict[str, float] = defaultdict(float)
         self._observer = observer or Observer()
+        self.meters = tuple(dict.fromkeys([*meters, *self._observer.meters]))
+        self.wants_cpu_times = bool(self.meters)  # those clocks are system calls
         self._lock = threading.Lock()
         self._started = time.perf_counter()
         self._stopped = threading.Event()
@@ -74,14 +89,28 @@ class Job:
         return tuple(self._warnings)
 
     def count(self, **amounts: int) -> None:
+        self.absorb(amounts)
+        if self.meters:
+            self.tell(lambda meter: meter.counted(amounts))
+
+    def absorb(self, amounts: Mapping[str, int]) -> None:
+        """Add another job's counts, of which the meters have heard already."""
         with self._lock:
             for name, amount in amounts.items():
                 self.counts[name] += amount
 
-    def spend(self, seconds_by_stage: Mapping[str, float]) -> None:
+    def spend(
+        self,
+        seconds_by_stage: Mapping[str, float],
+        cpu: Mapping[str, float] | None = None,
+        sizes: Mapping[str, int] | None = None,
+    ) -> None:
+        """`cpu` is the part of those seconds that was not waiting. `sizes` are bytes taken in."""
         with self._lock:
             for stage, seconds in seconds_by_stage.items():
                 self.stages[stage] += seconds
+        if self.meters:
+            self.tell(lambda meter: meter.spent(seconds_by_stage, cpu or {}, sizes or {}))
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -90,6 +119,53 @@ class Job:
             yield
         finally:
             self.spend({name: time.perf_counter() - start})
+
+    def measure(self, stage: str, size: int = 0) -> contextlib.AbstractContextManager[None]:
+        """Work on `size` bytes in a stage that only meters hear of."""
+        return self._measured(stage, size) if self.meters else _UNHEARD
+
+    def span(self, name: str, /, **details: object) -> contextlib.AbstractContextManager[None]:
+        """A slice of this thread's timeline. No detail may be a secret."""
+        return self._spanned(name, details) if self.meters else _UNHEARD
+
+    @contextlib.contextmanager
+    def _measured(self, stage: str, size: int) -> Iterator[None]:
+        start, cpu_before = time.perf_counter(), time.thread_time()
+        yield
+        cpu = {stage: time.thread_time() - cpu_before}
+        seconds = {stage: time.perf_counter() - start}
+        self.tell(lambda meter: meter.spent(seconds, cpu, {stage: size}))
+
+    @contextlib.contextmanager
+    def _spanned(self, name: str, details: Mapping[str, object]) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.tell(lambda meter: meter.spanned(name, start, details))
+
+    @contextlib.contextmanager
+    def backing_up(self, name: str) -> Iterator[None]:
+        """The backup of a name, which has succeeded if this ends without an exception."""
+        event = "failure"
+        self.tell(lambda meter: meter.backup(name, "start"))
+        try:
+            with self.span("backup", name=name):
+                yield
+            event = "success"
+        finally:
+            self.tell(lambda meter: meter.backup(name, event))
+
+    def tell(self, call: Callable[[Meter], None]) -> None:
+        for meter in self.meters:
+            try:
+                call(meter)
+            except Exception as error:  # measuring never fails a job
+                self.meters = tuple(each for each in self.meters if each is not meter)
+                self.warn(f"{type(meter).__name__} hears no more of this job: {error!r}")
+
+    def note(self, message: str) -> None:
+        self._observer.note(message)
 
     def warn(self, message: str) -> None:
         """Tell the observer, once for each message."""
@@ -121,6 +197,8 @@ class Job:
 
     def fail(self, error: BaseException) -> BaseException:
         """Stop the job. Returns its first error, which is the one to report."""
+        if isinstance(error, KeyboardInterrupt) and self._error is None:
+            self.tell(lambda meter: meter.interrupted())
         with self._lock:
             if self._error is None:
                 self._error = error
@@ -132,7 +210,7 @@ class Job:
     @contextlib.contextmanager
     def part(self, budget: Budget, observer: Observer) -> Iterator["Job"]:
         """A job that stops when this one does, and may fail alone."""
-        part = Job(budget, observer)
+        part = Job(budget, observer, self.meters)
         with self._lock:
             self.check()
             self._parts.add(part)
