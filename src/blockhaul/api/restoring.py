@@ -65,7 +65,7 @@ class Restoring(Jobs):
         observer = observer or self._observer or Observer()
         options = CopyOptions(wanted, dry_run, thawing or Thawing(), on_outcome, observer)
         with self._job(budget, observer) as repo, to._job() as other:
-            repo.job.count(**other.job.counts)
+            repo.job.absorb(other.job.counts)
             return copy(repo, other.for_job(repo.job), options)
 
     def volume(self, snapshot: str | Snapshot, *, member: str | None = None) -> Volume:

@@ -29,7 +29,7 @@ _INIT_OPTIONS = ("block_size", "storage_class", "object_lock", "object_lock_mode
 @contextlib.contextmanager
 def connect(arguments: Namespace, *, sources: Sequence[Source] = ()) -> Iterator[Repository]:
     """A backup gives its `sources`: if they are files, it may make the default repository."""
-    with Reporter(quiet=arguments.quiet) as reporter:
+    with _reporter(arguments) as reporter:
         settings = {"observer": reporter, **_store_settings(arguments)}
         creating = arguments.command == "init"
         for name in _INIT_OPTIONS if creating else ("as_of",):
@@ -60,7 +60,7 @@ def connect_other(arguments: Namespace, prefix: str) -> Iterator[Repository]:
             return get_secret(arguments, prefix=prefix)
         return getattr(arguments, "secret", None) or get_secret(arguments)
 
-    with Reporter(quiet=arguments.quiet) as reporter:
+    with _reporter(arguments) as reporter:
         settings = {"observer": reporter, **_store_settings(arguments)}
         try:
             repository = Repository.open(arguments.other, secret, **settings)
@@ -73,6 +73,10 @@ def connect_other(arguments: Namespace, prefix: str) -> Iterator[Repository]:
             ) from None
         with repository:
             yield repository
+
+
+def _reporter(arguments: Namespace) -> Reporter:
+    return Reporter(quiet=arguments.quiet, meters=getattr(arguments, "meters", ()))
 
 
 def _kept(arguments: Namespace, ask: Callable[[], Secret]) -> Callable[[], Secret]:

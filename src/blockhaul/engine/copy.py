@@ -204,7 +204,7 @@ class _Copy:
                 with recording_damage(repo), minding_prunes(repo, snapshot):
                     result = backup(self._destination.for_job(job), [source], options)
             finally:
-                self._job.count(**job.counts)
+                self._job.absorb(job.counts)
         return result.snapshot.id, result.bytes_read
 
     def _follow_up(self, entry: Entry, holdings: Holdings) -> None:
@@ -242,3 +242,6 @@ class _Relay(Observer):
 
     def warning(self, message: str) -> None:
         self._job.warn(message)
+
+    def note(self, message: str) -> None:
+        self._job.note(message)

@@ -19,6 +19,7 @@ _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 20.0
 _QUIET_SECONDS = 2.0  # a fault that passes sooner is not worth a warning
 _WARNING_INTERVAL = 30.0
+_REASONS = ((ThrottledError, "throttled"), (UnreachableError, "unreachable"))
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class RetryingStore(StoreWrapper):
                 now = self._clock()
                 first_failure = now if first_failure is None else first_failure
                 self._back_off(error, now - first_failure, pause)
+                self._note_retry(verb, error)
                 pause = min(2 * pause, _LONGEST_PAUSE)
             else:
                 self._reached = True
@@ -79,7 +81,12 @@ class RetryingStore(StoreWrapper):
         if failing_for >= _QUIET_SECONDS and self._clock() >= self._next_warning:
             self._next_warning = self._clock() + _WARNING_INTERVAL
             self._job.warn(f"{error}; retrying for up to {patience - failing_for:.0f} s")
-        self._job.sleep(min(random.uniform(pause / 2, pause), patience - failing_for))
+        with self._job.measure("backoff"):
+            self._job.sleep(min(random.uniform(pause / 2, pause), patience - failing_for))
+
+    def _note_retry(self, verb: str, error: TransientStoreError) -> None:
+        reason = next((text for kind, text in _REASONS if isinstance(error, kind)), "fault")
+        self._job.tell(lambda meter: meter.retried(verb, reason))
 
     def _warn_of_skew(self, offset: float) -> None:
         """The retry will work, but snapshots are dated by this machine's clock."""

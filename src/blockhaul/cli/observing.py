@@ -1,0 +1,63 @@
+"""--metrics-listen, --metrics-file and --trace, around a whole command."""
+
+import contextlib
+import os
+import re
+from argparse import Namespace
+from collections.abc import Callable
+
+from blockhaul.api import UsageError
+from blockhaul.cli.output import say
+from blockhaul.cli.statuses import DONE
+
+_FLAGS = ("metrics_listen", "metrics_file", "trace")
+_ADDRESS = r"(?:(?:\[([^\[\]]+)\]|([^:\[\]]*)):)?([0-9]{1,5})"
+
+
+def observed(arguments: Namespace, command: Callable[[Namespace], int]) -> int:
+    """Run it with `arguments.meters` set, which `connect` gives to the repository's jobs."""
+    listen, path, trace = (getattr(arguments, flag, None) for flag in _FLAGS)
+    if (listen, path, trace) == (None, None, None) or getattr(arguments, "meters", ()):
+        return command(arguments)
+    from blockhaul.api.observing import Metrics, Trace
+
+    if "" in (path, trace):
+        raise UsageError("--metrics-file and --trace need the name of a file; give one")
+    if path and trace and os.path.realpath(path) == os.path.realpath(trace):
+        raise UsageError("--metrics-file and --trace name the same file; give each its own")
+    metrics, event = Metrics(), "failure"
+    arguments.meters = [] if listen is None and path is None else [metrics]
+    # A dry run must not pass for the real one.
+    name = arguments.command + " --dry-run" * bool(getattr(arguments, "dry_run", False))
+    profile = getattr(arguments, "profile", None) or ""
+    with contextlib.ExitStack() as stack:
+        address = None if listen is None else parse_address(listen)
+        metrics.command(name, profile, "start")
+        if path is not None:
+            stack.enter_context(metrics.textfile(path, warn=_warn))
+        try:
+            if address is not None:
+                port = stack.enter_context(metrics.serve(address[1], address[0]))
+                if address[1] == 0:
+                    say(f"serving metrics on port {port} of {address[0]}")
+            if trace is not None:
+                arguments.meters.append(stack.enter_context(Trace(trace, warn=_warn)))
+            status = command(arguments)
+            event = "success" if status == DONE else event
+            return status
+        finally:
+            metrics.command(name, profile, event)
+
+
+def parse_address(text: str) -> tuple[str, int]:
+    match = re.fullmatch(_ADDRESS, text)
+    if match is None or int(match[3]) > 65535:
+        raise UsageError(
+            f"--metrics-listen takes [HOST:]PORT, such as 9877, 0.0.0.0:9877 or [::1]:9877, "
+            f"and not {text!r:.80}"
+        )
+    return match[1] or match[2] or "127.0.0.1", int(match[3])
+
+
+def _warn(message: str) -> None:
+    say(f"warning: {message}")

@@ -1,0 +1,1 @@
+"""The meters: Prometheus metrics, their textfile, and the timeline."""
