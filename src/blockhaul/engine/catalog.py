@@ -1,20 +1,24 @@
 """Listing snapshots, and finding the one that a user means.
 
-A damaged snapshot is never passed over in favour of an older one.
+A damaged snapshot is never passed over in favour of an older one. Marks are read before the look
+that says what counts, or a snapshot whose marks a prune has just swept would seem to be back.
 """
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
+from typing import NamedTuple
 
 from blockhaul.engine.names import LATEST, MAX_NAME_LENGTH, check_label
 from blockhaul.repository import snapshots as stored
+from blockhaul.repository.marks import Mark, list_marks, read_marks
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import SnapshotKey, StoredSnapshot, read_counting, snapshot_keys
 from blockhaul.runtime.errors import DamageError, NoSnapshotError, UsageError
+from blockhaul.runtime.pool import Pool
 from blockhaul.runtime.text import path_text
 from blockhaul.volumes.locator import names_for
 
@@ -22,6 +26,9 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _ID_LENGTH = 32
 _ID_PREFIX = re.compile(r"[0-9a-f]{4,32}")
+_LARGEST_BATCH = 1024
+_FEW = 16  # snapshots, whose marks are listed one by one
+_MARKS_FOR_A_REQUEST = 16  # how many marks of others are worth listing to save one request
 
 
 @dataclass(frozen=True)
@@ -47,10 +54,36 @@ class Snapshot:
     attachments: tuple[str, ...]
     consistency: str
     """`frozen` filesystems, `hooked` by a pre-command, `frozen+hooked`, or else `crash`."""
+    original: str | None = None
+    """If it is a copy, the id of the snapshot that a backup made."""
+    # The rest may change. `snapshots` and `find` fill it in, and equality leaves it out.
+    pinned: bool = field(default=False, compare=False)
+    forgotten: datetime | None = field(default=None, compare=False)
 
     @property
     def size(self) -> int:
         return sum(member.size for member in self.members)
+
+
+class Entry(NamedTuple):
+    """A snapshot that counts, with its mark."""
+
+    key: SnapshotKey
+    content: StoredSnapshot | DamageError
+    mark: Mark
+
+    @property
+    def stored(self) -> StoredSnapshot | None:
+        return None if isinstance(self.content, DamageError) else self.content
+
+    def readable(self) -> StoredSnapshot:
+        if isinstance(self.content, DamageError):
+            raise DamageError(f"snapshot {self.key.id} is unreadable: {self.content}")
+        return self.content
+
+
+def time_of(key: SnapshotKey) -> datetime:
+    return _EPOCH + key.time // 1000 * _MICROSECOND
 
 
 def describe(snapshot: StoredSnapshot) -> Snapshot:
@@ -59,7 +92,7 @@ def describe(snapshot: StoredSnapshot) -> Snapshot:
     return Snapshot(
         id=snapshot.key.id,
         name=record.name,
-        time=_EPOCH + snapshot.key.time // 1000 * _MICROSECOND,
+        time=time_of(snapshot.key),
         host=record.host,
         source=record.source,
         tags=tuple(record.tags),
@@ -69,26 +102,51 @@ def describe(snapshot: StoredSnapshot) -> Snapshot:
         ),
         attachments=tuple(record.attachments),
         consistency="+".join(measures) or "crash",
+        original=record.original,
     )
 
 
 def list_snapshots(
     repo: Repo, name: str | None, on_damage: stored.OnDamagedSnapshot
 ) -> list[StoredSnapshot]:
-    keys = snapshot_keys(repo) if name is None else _keys_of_name(repo, name)
-    return read_counting(repo, keys, on_damage)
+    """Those that are not forgotten, oldest first."""
+    entries = list_entries(repo, name)
+    for key, content, _ in entries:
+        if isinstance(content, DamageError):
+            on_damage(key, content)
+    return [entry.stored for entry in entries if entry.stored]
 
 
-def find_snapshot(repo: Repo, wanted: str) -> StoredSnapshot:
+def list_entries(repo: Repo, name: str | None, *, forgotten: bool = False) -> list[Entry]:
+    if name is not None:
+        return _entries(repo, list(_keys_of_name(repo, name)), forgotten)
+    keys = list(snapshot_keys(repo))
+    return _read(repo, keys, read_marks(repo, list_marks(repo)), forgotten)
+
+
+def find_snapshot(repo: Repo, wanted: str, *, even_forgotten: bool = False) -> StoredSnapshot:
     """`wanted` is an id or its prefix, a name, NAME@TIME, or `latest`."""
+    return usable(find_entry(repo, wanted), even_forgotten=even_forgotten)
+
+
+def usable(entry: Entry, *, even_forgotten: bool = False) -> StoredSnapshot:
+    if entry.mark.state == "forgotten" and not even_forgotten:
+        raise NoSnapshotError(
+            f"snapshot {entry.key.id} is forgotten; until it is pruned, "
+            f"`blockhaul forget --undo {entry.key.id}` brings it back"
+        )
+    return entry.readable()
+
+
+def find_entry(repo: Repo, wanted: str) -> Entry:
+    """It may be unreadable. Only an id finds one that is forgotten."""
     check_label("a snapshot's id or name", path_text(wanted), 2 * MAX_NAME_LENGTH)
     is_id = _ID_PREFIX.fullmatch(wanted.lower())
-    is_whole_id = is_id and len(wanted) == _ID_LENGTH
-    found = _by_id(repo, wanted.lower()) if is_whole_id else None  # no name can shadow it
+    found = _by_ids(repo, [wanted])[0] if is_whole_id(wanted) else None  # no name can shadow it
     if found is None:
         found = _latest(repo) if wanted == LATEST else _newest(repo, _keys_of_name(repo, wanted))
-    if found is None and is_id and not is_whole_id:
-        found = _by_id(repo, wanted.lower())
+    if found is None and is_id and not is_whole_id(wanted):
+        found = _by_ids(repo, [wanted])[0]
     name, at, moment = wanted.rpartition("@")
     if found is None and at and (keys := list(_keys_of_name(repo, name))):
         limit = _end_of(moment)
@@ -96,6 +154,28 @@ def find_snapshot(repo: Repo, wanted: str) -> StoredSnapshot:
     if found is None:
         raise NoSnapshotError(f"no snapshot fits '{wanted}'; `blockhaul snapshots` lists them")
     return found
+
+
+def find_ids(repo: Repo, ids: Sequence[str]) -> list[Entry]:
+    """By ids or their prefixes alone, with one listing. They may be forgotten or unreadable."""
+    for each in ids:
+        if not _ID_PREFIX.fullmatch(each.lower()):
+            raise UsageError(
+                f"'{path_text(each):.80}' is not a snapshot's id, nor 4 or more of its first "
+                "digits, and a name is not taken here; `blockhaul snapshots` shows the ids"
+            )
+    found = _by_ids(repo, ids)
+    if missing := [each for each, entry in zip(ids, found, strict=True) if entry is None]:
+        others = f" (nor {len(missing) - 1} more of those given)" * (len(missing) > 1)
+        raise NoSnapshotError(
+            f"no snapshot has the id {missing[0]}{others}, so it is mistyped or already pruned; "
+            "`blockhaul snapshots` lists them, and with --forgotten those that wait for a prune"
+        )
+    return [entry for entry in found if entry]
+
+
+def is_whole_id(text: str) -> bool:
+    return len(text) == _ID_LENGTH and bool(_ID_PREFIX.fullmatch(text.lower()))
 
 
 def find_member(snapshot: StoredSnapshot, name: str | None) -> stored.Member:
@@ -131,34 +211,73 @@ def _keys_of_name(repo: Repo, name: str) -> Iterator[SnapshotKey]:
             return
 
 
-def _newest(repo: Repo, keys: Iterable[SnapshotKey]) -> StoredSnapshot | None:
-    for key in keys:
-        if found := read_counting(repo, [key], _refuse):
-            return found[0]
+def _entries(repo: Repo, keys: list[SnapshotKey], forgotten: bool | None) -> list[Entry]:
+    return _read(repo, keys, _marks_of(repo, {key.id for key in keys}), forgotten)
+
+
+def _marks_of(repo: Repo, ids: set[str]) -> dict[str, Mark]:
+    """At a cost that follows `ids`, however many marks other snapshots have."""
+    if len(ids) > _FEW:
+        most = _MARKS_FOR_A_REQUEST * len(ids)
+        if len(listed := list(islice(list_marks(repo), most))) < most:
+            return read_marks(repo, (each for each in listed if each.snapshot in ids))
+    with Pool(repo.job, repo.job.budget.fetchers, "marks") as pool:
+        listed = list(chain.from_iterable(pool.map(lambda id: list(list_marks(repo, id)), ids)))
+    return read_marks(repo, listed)
+
+
+def _read(
+    repo: Repo, keys: list[SnapshotKey], marks: dict[str, Mark], forgotten: bool | None
+) -> list[Entry]:
+    """Oldest first: those that are forgotten, those that are not, or with None all."""
+    marked = {key: marks.get(key.id, Mark()) for key in keys}
+    keys = [key for key in keys if forgotten in (None, marked[key].state == "forgotten")]
+    contents: dict[SnapshotKey, StoredSnapshot | DamageError] = {}
+    if keys:
+        contents |= {each.key: each for each in read_counting(repo, keys, contents.__setitem__)}
+    entries = (Entry(key, content, marked[key]) for key, content in contents.items())
+    return sorted(entries, key=lambda entry: (entry.key.time, entry.key.id))
+
+
+def _newest(repo: Repo, keys: Iterable[SnapshotKey]) -> Entry | None:
+    """In growing batches, since many checkpoints, fences or forgotten ones may come first."""
+    keys, size = iter(keys), 1
+    while batch := list(islice(keys, size)):
+        if found := _entries(repo, batch, forgotten=False):
+            return found[-1]
+        size = min(4 * size, _LARGEST_BATCH)
     return None
 
 
-def _latest(repo: Repo) -> StoredSnapshot | None:
+def _latest(repo: Repo) -> Entry | None:
     by_name = groupby(snapshot_keys(repo), lambda key: key.tag)
     newest = list(islice(filter(None, (_newest(repo, keys) for _, keys in by_name)), 2))
     if len(newest) > 1:
+        names = ", ".join(entry.readable().record.name for entry in newest)
         raise NoSnapshotError(
-            f"'{LATEST}' is unclear, since there are several names ({newest[0].record.name}, "
-            f"{newest[1].record.name}, ...); give a name or an id"
+            f"'{LATEST}' is unclear, since there are several names ({names}, ...); "
+            "give a name or an id"
         )
     return newest[0] if newest else None
 
 
-def _by_id(repo: Repo, prefix: str) -> StoredSnapshot | None:
-    keys = [key for key in snapshot_keys(repo) if key.id.startswith(prefix)]
-    found = read_counting(repo, keys, _refuse)
-    if len(found) > 1:
-        raise NoSnapshotError(f"{len(found)} snapshots start with {prefix}; give more of the id")
-    return found[0] if found else None
+def _by_ids(repo: Repo, ids: Sequence[str]) -> list[Entry | None]:
+    """A prefix must be unique among the forgotten too: the user may mean one of those."""
+    fitting: dict[str, list[Entry]] = {each.lower(): [] for each in ids}
+    lengths = {len(prefix) for prefix in fitting}
 
+    def prefixes(key: SnapshotKey) -> list[str]:
+        return [key.id[:length] for length in lengths if key.id[:length] in fitting]
 
-def _refuse(key: SnapshotKey, error: DamageError) -> None:
-    raise DamageError(f"snapshot {key.id} is unreadable: {error}")
+    for entry in _entries(repo, list(filter(prefixes, snapshot_keys(repo))), forgotten=None):
+        for prefix in prefixes(entry.key):
+            fitting[prefix].append(entry)
+    for prefix, found in fitting.items():
+        if len(found) > 1:
+            raise NoSnapshotError(
+                f"{len(found)} snapshots start with {prefix}; give more of the id"
+            )
+    return [next(iter(fitting[each.lower()]), None) for each in ids]
 
 
 def _end_of(moment: str) -> int:
