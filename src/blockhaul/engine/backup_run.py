@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from blockhaul.engine.backup_options import BackupOptions
 from blockhaul.engine.dedupe import Dedupe
+from blockhaul.engine.levels import LevelChooser
 from blockhaul.repository.checks import read_damage
 from blockhaul.repository.keyring import DATA, META
 from blockhaul.repository.leases import Lease
@@ -30,6 +31,7 @@ class Run:
         self.options = options
         self.damage = read_damage(repo, lambda error: job.warn(f"{error}; run `blockhaul verify`"))
         self.dedupe = Dedupe(repo, lease, self.damage)
+        self.level = LevelChooser(options.compression)
         buffers = BufferPool(budget.pack_size, budget.pack_buffers)
         self.data = PackWriter(repo, DATA, buffers, uploads, lambda r: self.dedupe.note_durable(r))
         self.meta = PackWriter(repo, META, BufferPool(_META_PACK_SIZE, 2), uploads)

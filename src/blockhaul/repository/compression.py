@@ -12,7 +12,8 @@ from blockhaul.repository.blobs import RAW, ZSTD
 from blockhaul.runtime.buffers import Bytes
 from blockhaul.runtime.errors import UsageError
 
-Compression = Literal["auto", "off"] | int
+Level = Literal["off"] | int
+Compression = Literal["auto"] | Level
 
 AUTO_LEVEL = 1
 MIN_LEVEL, MAX_LEVEL = -7, 19
@@ -31,19 +32,26 @@ def check_compression(setting: Compression) -> None:
         )
 
 
+def starting_level(setting: Compression) -> Level:
+    return AUTO_LEVEL if setting == "auto" else setting
+
+
 class Compressor(threading.local):
     """After a blob that did not shrink, it tries a sample of the next first. State is by thread."""
 
-    def __init__(self, setting: Compression) -> None:
-        self._off = setting == "off"
-        self._zstd = zstandard.ZstdCompressor(setting if isinstance(setting, int) else AUTO_LEVEL)
-        self._sampler = zstandard.ZstdCompressor(1)
+    def __init__(self, setting: Compression = "auto") -> None:
+        self._default = starting_level(setting)
+        self._level: Level = AUTO_LEVEL
+        self._zstd = self._sampler = zstandard.ZstdCompressor(AUTO_LEVEL)
         self._failures = 0
 
-    def compress(self, plain: Bytes) -> tuple[bytes, Bytes]:
+    def compress(self, plain: Bytes, level: Level | None = None) -> tuple[bytes, Bytes]:
         """The codec and the payload."""
-        if self._off:
+        level = level or self._default
+        if level == "off":
             return RAW, plain
+        if level != self._level:
+            self._level, self._zstd = level, zstandard.ZstdCompressor(level)
         if self._failures % _FULL_TRY_EVERY == 0 or self._looks_compressible(plain):
             packed = self._zstd.compress(plain)
             if _pays(len(packed), len(plain)):
