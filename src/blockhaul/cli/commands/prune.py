@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from blockhaul.api import PruneResult
 from blockhaul.cli.connect import budget_of, connect
-from blockhaul.cli.documents import time_document
+from blockhaul.cli.documents import Document, time_document
 from blockhaul.cli.output import print_json, print_lines
 from blockhaul.cli.statuses import DONE
 from blockhaul.cli.units import counted, size_text
@@ -19,16 +19,20 @@ def prune(arguments: Namespace) -> int:
     with connect(arguments) as repository:
         result = repository.prune(budget=budget, **options)
     if arguments.json:
-        document = asdict(result) | {"dry_run": arguments.dry_run}
-        for backup in document["waiting_for"]:
-            backup["last_seen"] = time_document(backup["last_seen"])
-        print_json(document)
+        print_json(prune_document(result, dry_run=arguments.dry_run))
     else:
-        print_lines(*_lines(result, dry_run=arguments.dry_run))
+        print_lines(*prune_lines(result, dry_run=arguments.dry_run))
     return DONE
 
 
-def _lines(result: PruneResult, *, dry_run: bool) -> Iterator[str]:
+def prune_document(result: PruneResult, *, dry_run: bool) -> Document:
+    document = asdict(result) | {"dry_run": dry_run}
+    for backup in document["waiting_for"]:
+        backup["last_seen"] = time_document(backup["last_seen"])
+    return document
+
+
+def prune_lines(result: PruneResult, *, dry_run: bool) -> Iterator[str]:
     removed, freed = ("would remove", "free") if dry_run else ("removed", "freed")
     yield (
         f"{removed} {counted(result.snapshots_removed, 'snapshot')} and {freed} "

@@ -1,0 +1,104 @@
+"""From the three measurements to the slowest of them, and what to do about it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from blockhaul.engine.doctor.cpu import CpuReport
+from blockhaul.engine.doctor.source import SourceReport
+from blockhaul.engine.doctor.store import StoreReport
+from blockhaul.runtime.budget import Budget
+
+Part = Literal["source", "cpu", "store"]
+
+_CLOSE = 1.3  # measurements of a few seconds differ by about this much
+_FAR_LATENCY = 0.02
+_MOST_SKEW = 60
+
+
+@dataclass(frozen=True)
+class Verdict:
+    rates: dict[Part, float | None]
+    """In bytes of the source a second. None if it was not measured, or has nothing to do."""
+    bottleneck: Part
+    """Among those that were measured."""
+    full_backup_seconds: float | None
+    """If nothing is deduplicated. None without a source."""
+    advice: tuple[str, ...]
+
+
+def judge(
+    budget: Budget, source: SourceReport | None, cpu: CpuReport, store: StoreReport
+) -> Verdict:
+    filled = 1 - source.zero_share if source and source.read_rate else 1  # zeros go no further
+    upload = store.upload_rate
+    rates: dict[Part, float | None] = {
+        "source": source.read_rate if source else None,
+        "cpu": cpu.rate / filled if filled else None,
+        "store": upload / cpu.stored_share / filled if upload and filled else None,
+    }
+    (rate, slowest), *others = sorted((each, part) for part, each in rates.items() if each)
+    advice = list(_remedies(slowest, budget, cpu, store))
+    advice += (
+        f"the {'CPU' if part == 'cpu' else part} is nearly as slow, so it would set the pace next"
+        for each, part in others
+        if each < _CLOSE * rate
+    )
+    advice += _cautions(source, store)
+    return Verdict(rates, slowest, source.data_size / rate if source else None, tuple(advice))
+
+
+def _remedies(slowest: Part, budget: Budget, cpu: CpuReport, store: StoreReport) -> Iterator[str]:
+    limits = budget.limits
+    if slowest == "source":
+        if limits.read or limits.iops:
+            yield "raise --limit-read or --limit-iops, if the source's other users can spare it"
+        yield (
+            "read less: with change tracking (rbd:, qmp:, libvirt:, qcow2:, thin lvm:, ebs:) later "
+            "backups read only what changed, and fstrim turns free space into holes"
+        )
+        yield "for a source on another machine, run blockhaul nearer to it"
+    elif slowest == "cpu":
+        if cpu.cores_obtained < 0.7 * min(budget.cpus, budget.workers):
+            yield (
+                f"the workers got {cpu.cores_obtained:.2f} of {budget.cpus:g} cores: other "
+                "processes or a quota take the rest, so run at a quieter time or raise the quota"
+            )
+        if budget.workers < budget.cpus:
+            yield f"the memory allows only {budget.workers} workers; raise --memory"
+        else:
+            yield "give it more cores: raise --cpus, or the affinity or quota that it runs under"
+        if cpu.level != "off" and cpu.stages["compress"] > 0.5:
+            yield "compression takes most of the CPU time; use --compression auto or a lower level"
+    else:
+        if limits.upload:
+            yield "raise --limit-upload, if the link's other users can spare it"
+        if cpu.level == "off":
+            yield "turn compression on, with --compression auto"
+        elif cpu.stored_share < 0.9:
+            yield "--compression auto spends spare CPU on higher levels, which sends less"
+        if store.latency > _FAR_LATENCY and not limits.upload:
+            yield "the store is far away; more --memory keeps more uploads in flight"
+        yield "or use a faster link or store, such as a near one that `blockhaul copy` sends on"
+
+
+def _cautions(source: SourceReport | None, store: StoreReport) -> Iterator[str]:
+    features = store.features
+    if source and source.cached:
+        yield "the source is in the page cache, so its disk was not measured, and may be slower"
+    if store.upload_rate is None:
+        yield (
+            "uploads were not measured, so the store may be the real bottleneck; that takes room "
+            "in it, and credentials that may put and delete under probes/"
+        )
+    if features.delete is False:
+        yield (
+            f"probes cannot be deleted, so only a short upload was measured, and "
+            f"{store.bytes_left:,} bytes stay under probes/ until a prune removes them"
+        )
+    if features.ranges is False:
+        yield "the store returns wrong ranges, which restores need; use another store"
+    if features.put_if_absent is False:
+        yield "the store ignores put-if-absent, so prune needs --exclusive and nothing else running"
+    if abs(store.clock_skew) > _MOST_SKEW:
+        yield "this machine's clock or the store's is wrong, and snapshots are dated by the first"
