@@ -8,7 +8,7 @@ import pytest
 from blockhaul import Repository, StoreError, UsageError, VolumeError
 from blockhaul.api.restoring import NotThawedError, Thawing
 from blockhaul.runtime.errors import ObjectMissingError
-from blockhaul.runtime.job import Job
+from blockhaul.runtime.job import Job, Observer
 from blockhaul.stores.base import ArchivedError
 from tests.support.prunes import HandPrune
 from tests.support.rig import BLOCK, BUDGET, NO_RETRIES, Rig, new_secret
@@ -93,7 +93,9 @@ def test_a_restore_asks_once_says_what_it_takes_and_polls_little(cold, tmp_path)
     volume, packs = cold.layered(12)
     seen = []
     cold.while_asleep = lambda: seen.extend(tmp_path.iterdir())
-    result = cold.restore(tmp_path / "new")
+    notes, observer = [], Observer()
+    observer.note = notes.append
+    result = cold.restore(tmp_path / "new", observer=observer)
     assert ((tmp_path / "new").read_bytes(), seen) == (volume.bytes(), [])
     assert cold.memory.asked == [(name, 3, "standard") for name, *_ in cold.memory.asked]
     assert cold.memory.asked_names() == sorted(packs)
@@ -103,7 +105,9 @@ def test_a_restore_asks_once_says_what_it_takes_and_polls_little(cold, tmp_path)
     assert (thaw.packs_frozen, thaw.seconds, result.bytes_written) == (12, 5 * HOUR, volume.size)
     assert thaw.bytes_frozen == sum(len(cold.memory.objects[name]) for name in packs)
     assert 0 < thaw.cost < 0.01
-    assert "12 packs of GLACIER for 3 days: up to 5 h" in result.warnings[0]
+    assert "12 packs of GLACIER for 3 days: up to 5 h" in notes[0]
+    assert "it is safe to stop" in notes[1]
+    assert result.warnings == ()
 
 
 def test_an_existing_target_thaws_only_what_differs_and_is_untouched_till_then(cold):

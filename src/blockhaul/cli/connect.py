@@ -29,6 +29,7 @@ _INIT_OPTIONS = ("block_size", "storage_class", "object_lock", "object_lock_mode
 @contextlib.contextmanager
 def connect(arguments: Namespace, *, sources: Sequence[Source] = ()) -> Iterator[Repository]:
     """A backup gives its `sources`: if they are files, it may make the default repository."""
+    arguments.default_name = ",".join(source.identity for source in sources)  # for metrics
     with _reporter(arguments) as reporter:
         settings = {"observer": reporter, **_store_settings(arguments)}
         creating = arguments.command == "init"

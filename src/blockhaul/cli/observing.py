@@ -21,8 +21,6 @@ def observed(arguments: Namespace, command: Callable[[Namespace], int]) -> int:
         return command(arguments)
     from blockhaul.api.observing import Metrics, Trace
 
-    if "" in (path, trace):
-        raise UsageError("--metrics-file and --trace need the name of a file; give one")
     if path and trace and os.path.realpath(path) == os.path.realpath(trace):
         raise UsageError("--metrics-file and --trace name the same file; give each its own")
     metrics, event = Metrics(), "failure"
@@ -46,7 +44,16 @@ def observed(arguments: Namespace, command: Callable[[Namespace], int]) -> int:
             event = "success" if status == DONE else event
             return status
         finally:
+            if event == "failure" and (backup := _backup_name(arguments)):
+                metrics.failed_early(backup)
             metrics.command(name, profile, event)
+
+
+def _backup_name(arguments: Namespace) -> str | None:
+    """The default name is known once the sources are, which `connect` notes."""
+    if arguments.command != "backup" or arguments.each:
+        return None
+    return arguments.name or getattr(arguments, "default_name", None)
 
 
 def parse_address(text: str) -> tuple[str, int]:

@@ -131,12 +131,12 @@ def thaw(
             return keep(one) if one.is_thawed else _ask(repo, one, plan.days, plan.tier)
 
         if plan.packs_frozen:
-            job.warn(f"thawing {plan}")
+            job.note(f"thawing {plan}")
         pending = deque(chain.from_iterable(pool.map(ask, objects)))
         ready_by = datetime.now(UTC) + timedelta(seconds=plan.seconds)
         moment = f"{ready_by.astimezone():%Y-%m-%d %H:%M}"
         if pending and thawing.wait:
-            job.warn(f"waiting until {moment} or so; it is safe to stop, and to run this again")
+            job.note(f"waiting until {moment} or so; it is safe to stop, and to run this again")
             _wait(repo, pool, pending, plan)
     if pending:
         raise NotThawedError(

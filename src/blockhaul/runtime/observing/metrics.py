@@ -1,4 +1,4 @@
-"""`Metrics`: what any number of jobs did, for Prometheus. Its labels take a bounded set of values."""
+"""`Metrics`: what any number of jobs did, for Prometheus. Its labels are bounded."""
 
 import bisect
 import contextlib
@@ -31,7 +31,7 @@ _KINDS = ("read", "zero", "new", "renewed", "uploaded", "downloaded", "written",
 _VERBS = ("put", "get", "list", "delete")
 _OUTCOMES = ("ok", "throttled", "failed", "cancelled")
 _REASONS = ("throttled", "unreachable", "fault")
-_LONGEST_LABEL = 1024
+_LONGEST_LABEL = 4096  # as long as a name may be
 
 
 class Metrics(Observer, Meter):
@@ -134,6 +134,13 @@ class Metrics(Observer, Meter):
     def command(self, command: str, profile: str, event: str) -> None:
         """As `backup`, for a whole command. It shows a failure that came before any name."""
         self._mark("command", event, command=command, profile=profile)
+
+    def failed_early(self, name: str) -> None:
+        """Count a failure for the name, unless some backup got far enough to speak for itself."""
+        with self._lock:
+            began = any(subject == "backup" for subject, _ in self._known)
+        for event in () if began else ("start", "failure"):
+            self.backup(name, event)
 
     def interrupted(self) -> None:
         with self._lock:
