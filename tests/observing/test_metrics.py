@@ -60,8 +60,10 @@ def test_a_restore_has_stages():
     rig.backup(volume())
     rig.repo.restore("disk", SparseVolume(SIZE), overwrite=True, budget=BUDGET, observer=metrics)
     seen = Exposed(metrics)
-    assert [seen.total("stage_bytes_total", stage=s) for s in ("open", "write")] == [SIZE, SIZE]
-    assert seen.total("stage_bytes_total", stage="get") > SIZE
+    got, opened, written = (
+        seen.total("stage_bytes_total", stage=stage) for stage in ("get", "open", "write")
+    )
+    assert got > opened > written == SIZE
 
 
 def test_a_copy_counts_its_bytes_once_and_is_no_backup_of_the_name():

@@ -17,7 +17,7 @@ _ADDRESS = r"(?:(?:\[([^\[\]]+)\]|([^:\[\]]*)):)?([0-9]{1,5})"
 def observed(arguments: Namespace, command: Callable[[Namespace], int]) -> int:
     """Run it with `arguments.meters` set, which `connect` gives to the repository's jobs."""
     listen, path, trace = (getattr(arguments, flag, None) for flag in _FLAGS)
-    if (listen, path, trace) == (None, None, None) or getattr(arguments, "meters", ()):
+    if (listen, path, trace) == (None, None, None) or getattr(arguments, "meters", None):
         return command(arguments)
     from blockhaul.api.observing import Metrics, Trace
 

@@ -43,15 +43,17 @@ class BlockReader:
 
     def __init__(self, repo: Repo, on_lost: OnLost | None = None) -> None:
         self.packs = PackReader(repo, DATA)
+        self._job = repo.job
         self._on_lost = on_lost
         self._hash_key = repo.keyring.hash_key("block")
         self._opener = BlobOpener()
 
     def open(self, ref: Ref, cipher: AESGCM, sealed: memoryview, out: memoryview) -> int:
         """Returns the block's length, which may be less than that of `out`."""
-        length = self._opener.open(cipher, ref.id, sealed, out)
-        if hash_blob(self._hash_key, out[:length]) != ref.id:
-            raise DamageError("does not match its hash")
+        with self._job.measure("open", len(sealed)):
+            length = self._opener.open(cipher, ref.id, sealed, out)
+            if hash_blob(self._hash_key, out[:length]) != ref.id:
+                raise DamageError("does not match its hash")
         return length
 
     def open_exactly(self, ref: Ref, cipher: AESGCM, sealed: memoryview, out: memoryview) -> None:
