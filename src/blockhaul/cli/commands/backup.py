@@ -35,7 +35,7 @@ _PACE = {
 }
 
 
-def backup(arguments: Namespace) -> int:
+def backup_options(arguments: Namespace) -> dict[str, Any]:
     names = [
         "rescan",
         "compression",
@@ -46,7 +46,11 @@ def backup(arguments: Namespace) -> int:
         "checkpoint_every",
     ]
     options = {name: value for name in names if (value := getattr(arguments, name)) is not None}
-    options |= {"tags": arguments.tag, "budget": budget_of(arguments)}
+    return options | {"tags": arguments.tag, "budget": budget_of(arguments)}
+
+
+def backup(arguments: Namespace) -> int:
+    options = backup_options(arguments)
     if arguments.each:
         return _backup_each(arguments, options)
     changed = None if arguments.changed is None else read_changed(arguments.changed)
@@ -56,9 +60,9 @@ def backup(arguments: Namespace) -> int:
             sources, name=arguments.name, parent=arguments.parent, changed=changed, **options
         )
     if arguments.json:
-        print_json(_backup_document(result))
+        print_json(backup_document(result))
     else:
-        _print_backup(result)
+        print_backup(result)
     return DONE
 
 
@@ -67,7 +71,7 @@ def _backup_each(arguments: Namespace, options: dict[str, Any]) -> int:
         if outcome.result is None:
             say(f"error: {outcome.source}: {outcome.error}")
         elif not arguments.json:
-            _print_backup(outcome.result)
+            print_backup(outcome.result)
 
     patterns = [*arguments.each, *arguments.sources]  # a shell may have expanded the first
     sources = []
@@ -85,7 +89,7 @@ def _backup_each(arguments: Namespace, options: dict[str, Any]) -> int:
     return FAILED if any(outcome.error for outcome in outcomes) else DONE
 
 
-def _backup_document(result: BackupResult) -> Document:
+def backup_document(result: BackupResult) -> Document:
     document = snapshot_document(result.snapshot)
     for member in document["members"]:
         member["tracking"] = result.tracking[member["name"]]
@@ -95,7 +99,7 @@ def _backup_document(result: BackupResult) -> Document:
 
 def _each_document(outcomes: Sequence[Outcome]) -> Document:
     return {
-        "backups": [_backup_document(each.result) for each in outcomes if each.result],
+        "backups": [backup_document(each.result) for each in outcomes if each.result],
         "failed": [
             {"source": each.source, "error": str(each.error), "status": status_of(each.error)}
             for each in outcomes
@@ -104,7 +108,7 @@ def _each_document(outcomes: Sequence[Outcome]) -> Document:
     }
 
 
-def _print_backup(result: BackupResult) -> None:
+def print_backup(result: BackupResult) -> None:
     snapshot = result.snapshot
     parent = f", building on {snapshot.parent[:SHORT_ID]}" if snapshot.parent else ""
     print_lines(f"snapshot {snapshot.id[:SHORT_ID]} of {snapshot.name} is saved{parent}")
