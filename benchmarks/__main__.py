@@ -12,7 +12,7 @@ import time
 import traceback
 from pathlib import Path
 
-from benchmarks import report, scenarios, targets, tracked
+from benchmarks import report, scenarios, targets, tracked, upkeep
 from benchmarks.bench import Bench, Key, fresh_directory
 from benchmarks.files import GIB
 from benchmarks.measure import BenchmarkError, Sample, UnavailableError, run
@@ -34,6 +34,9 @@ SCENARIOS = {
     "memory": (scenarios.memory, targets.memory),
     "tracking": (tracked.tracking, targets.tracking),
     "rbd": (tracked.rbd, targets.rbd),
+    "resume": (upkeep.resume, targets.resume),
+    "prune": (upkeep.prune, targets.prune),
+    "aged": (upkeep.aged, targets.aged),
     "sparse-20": (scenarios.sparse_20, targets.sparse),  # last: it takes the kept volumes' space
 }
 TOOLS = [tool.name for tool in (Blockhaul, Floor, Restic, Borg, Kopia, Cinder)]

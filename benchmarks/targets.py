@@ -148,3 +148,29 @@ def rbd(m: Medians) -> Targets:
 def startup(m: Medians) -> Targets:
     ratio = _ratio(m.value("startup", "start"), m.value("startup", "start", "python"))
     yield Target("start-up time against importing asyncio", ratio, 3, False)
+
+
+def aged(m: Medians) -> Targets:
+    stored, live = (m.value(case, "the year", US, "stored") for case in ("aged", "live"))
+    yield Target("bytes stored against live data", _ratio(stored, live), 1.15, False)
+    ratio = _ratio(m.value("aged", "restore"), m.value("fresh", "restore"))
+    yield Target("restore time, aged against fresh", ratio, 1.5, False)
+
+
+def prune(m: Medians) -> Targets:
+    small, many, large = (key.case for key in m if key.case != "empty")
+    for what, case, limit in (
+        ("100 times the snapshots", many, 2),
+        ("10 times the blocks", large, 11),
+    ):
+        yield Target(
+            f"time with {what}",
+            _ratio(m.value(case, "prune"), m.value(small, "prune")),
+            limit,
+            False,
+        )
+
+
+def resume(m: Medians) -> Targets:
+    again, whole = (m.value("random", step, US, "stored") for step in ("again", "whole"))
+    yield Target("share uploaded by the second run", _ratio(again, whole, 100), 20, False, "%")

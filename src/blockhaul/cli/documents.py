@@ -5,7 +5,7 @@ from dataclasses import asdict
 from datetime import datetime
 from typing import Any, Protocol
 
-from blockhaul.api import Affected, Extent, Requests, Snapshot
+from blockhaul.api import Affected, Extent, Requests, Snapshot, Verified
 
 Document = dict[str, Any]
 
@@ -20,7 +20,26 @@ def snapshot_document(snapshot: Snapshot) -> Document:
         "snapshot": snapshot.id,
         "time": time_document(snapshot.time),
         **fields_of(snapshot, "name host source size tags parent attachments consistency"),
+        "original": snapshot.original,
         "members": [asdict(member) for member in snapshot.members],
+    }
+
+
+def listed_document(snapshot: Snapshot) -> Document:
+    """With what may change about it, which only a listing looks up."""
+    verified, until = snapshot.verified, snapshot.protected_until
+    return snapshot_document(snapshot) | {
+        "pinned": snapshot.pinned,
+        "forgotten": snapshot.forgotten and time_document(snapshot.forgotten),
+        "verified": verified and _verified_document(verified),
+        "protected_until": until and time_document(until),
+    }
+
+
+def _verified_document(verified: Verified) -> Document:
+    return fields_of(verified, "depth damaged suspect") | {
+        "time": time_document(verified.time),
+        "data_time": verified.data_time and time_document(verified.data_time),
     }
 
 

@@ -31,5 +31,10 @@ def shortened(lines: list[str]) -> list[str]:
     return [*lines[:_MOST_ROWS], f"  and {rest:,} more; --json lists them"] if rest > 0 else lines
 
 
+def without_empty_columns(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> list[list[str]]:
+    used = [column for column in range(len(heading)) if any(row[column] for row in rows)]
+    return [[row[column] for column in used] for row in (heading, *rows)]
+
+
 def local_time(time: datetime) -> str:
     return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"

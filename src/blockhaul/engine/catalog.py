@@ -15,6 +15,7 @@ from typing import NamedTuple
 from blockhaul.engine.names import LATEST, MAX_NAME_LENGTH, check_label
 from blockhaul.repository import snapshots as stored
 from blockhaul.repository.marks import Mark, list_marks, read_marks
+from blockhaul.repository.proofs import Verified
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import SnapshotKey, StoredSnapshot, read_counting, snapshot_keys
 from blockhaul.runtime.errors import DamageError, NoSnapshotError, UsageError
@@ -59,6 +60,10 @@ class Snapshot:
     # The rest may change. `snapshots` and `find` fill it in, and equality leaves it out.
     pinned: bool = field(default=False, compare=False)
     forgotten: datetime | None = field(default=None, compare=False)
+    """When, by the store's clock."""
+    verified: Verified | None = field(default=None, compare=False)
+    protected_until: datetime | None = field(default=None, compare=False)
+    """Until when Object Lock holds all that it needs. The date may have passed."""
 
     @property
     def size(self) -> int:

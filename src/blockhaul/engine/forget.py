@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from blockhaul.engine.catalog import Entry, find_entry, find_ids, is_whole_id, time_of
+from blockhaul.engine.prune import await_verdict
 from blockhaul.repository.marks import State, put_mark, read_mark
 from blockhaul.repository.prunes import Look, look
 from blockhaul.repository.repo import Repo
@@ -137,13 +138,11 @@ def _confirm(repo: Repo, entries: Sequence[Entry]) -> None:
     keys = {entry.key.id: entry.key for entry in entries}
     now = look(repo)
     while _undecided(now).intersection(keys):
-        from blockhaul.engine.prune import await_verdict  # seldom needed
-
         await_verdict(repo)
         now = look(repo, now)
-    if damage := getattr(now, "damage", None):
+    if now.damage and any(key.number < now.number for key in keys.values()):
         raise DamageError(
-            f"{damage}, so it is unknown whether a prune has dropped the snapshot; "
+            f"{now.damage}, so it is unknown whether a prune has dropped the snapshot; "
             "run `blockhaul repair`, and then this again"
         )
     if lost := [key.id for key in keys.values() if not now.counts(key.id, key.number)]:

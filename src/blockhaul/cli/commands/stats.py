@@ -7,11 +7,13 @@ from blockhaul.api import Stats
 from blockhaul.cli.connect import connect
 from blockhaul.cli.output import print_json, print_table
 from blockhaul.cli.reports import SHORT_ID
-from blockhaul.cli.statuses import DONE
+from blockhaul.cli.statuses import DAMAGE_FOUND, DONE
 from blockhaul.cli.units import counted, size_text
 
 
 def stats(arguments: Namespace) -> int:
+    if arguments.cost or arguments.prices:
+        return _with_cost(arguments)
     with connect(arguments) as repository:
         result = repository.stats()
     if arguments.json:
@@ -19,6 +21,20 @@ def stats(arguments: Namespace) -> int:
     else:
         _print_stats(result)
     return DONE
+
+
+def _with_cost(arguments: Namespace) -> int:
+    from blockhaul.cli.costs import cost_document, print_cost  # seldom needed
+
+    with connect(arguments) as repository:
+        cost = repository.cost(arguments.prices)
+        result = repository.stats()
+    if arguments.json:
+        print_json(asdict(result) | {"cost": cost_document(cost)})
+    else:
+        _print_stats(result)
+        print_cost(cost)
+    return DONE if cost.complete else DAMAGE_FOUND
 
 
 def _print_stats(stats: Stats) -> None:

@@ -1,0 +1,95 @@
+"""`blockhaul doctor`."""
+
+from argparse import Namespace
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from blockhaul.api import find_sources, open_source
+from blockhaul.cli.connect import budget_of, connect
+from blockhaul.cli.documents import Document, costs_of
+from blockhaul.cli.output import print_json, print_lines, print_table
+from blockhaul.cli.statuses import DONE, FAILED
+from blockhaul.cli.units import counted, duration_text, size_text
+
+if TYPE_CHECKING:
+    from blockhaul.api.diagnosing import Diagnosis
+
+_PARTS = {"source": "source", "cpu": "CPU", "store": "store"}
+_ANSWERS = {True: "yes", False: "no", None: "could not be tested"}
+
+
+def doctor(arguments: Namespace) -> int:
+    names = ("compression", "duration")
+    options = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    locator = arguments.source or _first_of_profile(arguments)
+    source = None if locator is None else open_source(locator)
+    resources = _resources(arguments)
+    with connect(arguments) as repository:
+        found = repository.doctor(source, budget=budget_of(arguments), **options)
+    if arguments.json:
+        parts = {part: value for part, value in asdict(found).items() if part in _PARTS}
+        print_json({"resources": resources, **parts, **asdict(found.verdict), **costs_of(found)})
+    else:
+        _print_resources(resources)
+        _print_measurements(found)
+        _print_verdict(found)
+    return DONE if found.store.features.ranges else FAILED
+
+
+def _first_of_profile(arguments: Namespace) -> str | None:
+    if not arguments.profile or not (arguments.sources or arguments.each):
+        return None
+    locators: list[str] = arguments.sources or find_sources(arguments.each[0])
+    return locators[0]
+
+
+#RESOURCES
+
+
+def _print_measurements(found: "Diagnosis") -> None:
+    source, cpu, store = found.source, found.cpu, found.store
+    if source:
+        how = f"{size_text(source.bytes_read)} read, {source.zero_share:.0%} of it zeros"
+        _print_section(
+            f"source {source.name}",
+            ["size", size_text(source.size), f"{size_text(source.data_size)} without its holes"],
+            ["read", _rate(source.read_rate), how + ", from the page cache" * source.cached],
+        )
+    stages = ", ".join(f"{stage} {share:.0%}" for stage, share in cpu.stages.items())
+    whose = "the source's data" if cpu.own_data else "made-up data"
+    _print_section(
+        "CPU",
+        ["speed", _rate(cpu.rate), f"on {cpu.cores_obtained:.2f} cores: {stages}"],
+        ["stored size", f"{cpu.stored_share:.0%}", f"of {whose}, with compression {cpu.level}"],
+    )
+    _print_section(
+        f"store {store.location}",
+        ["latency", f"{store.latency * 1000:.1f} ms", ""],
+        ["upload", _rate(store.upload_rate), ""],
+        ["download", _rate(store.download_rate), ""],
+        *([key.replace("_", " "), _ANSWERS[has], ""] for key, has in vars(store.features).items()),
+        ["clock skew", f"{round(store.clock_skew):+} s", ""],
+    )
+
+
+def _print_verdict(found: "Diagnosis") -> None:
+    verdict = found.verdict
+    _print_section(
+        "in bytes of the source",
+        *([_PARTS[part], _rate(rate), ""] for part, rate in verdict.rates.items()),
+    )
+    seconds = verdict.full_backup_seconds
+    time = "give a SOURCE to measure that too"
+    if seconds is not None:
+        time = f"a full backup would take about {duration_text(seconds)}"
+    print_lines(f"the bottleneck is the {_PARTS[verdict.bottleneck]}; {time}")
+    print_lines(*(f"  - {advice}" for advice in verdict.advice))
+
+
+def _print_section(title: str, *rows: list[str]) -> None:
+    print_lines(title)
+    print_table([[f"  {label:16}", f"{value:12}", remark] for label, value, remark in rows])
+
+
+def _rate(rate: float | None) -> str:
+    return "not measured" if rate is None else f"{size_text(rate)}/s"

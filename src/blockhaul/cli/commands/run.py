@@ -1,0 +1,141 @@
+"""`blockhaul run`. The profile is in `arguments` already; see `cli.profiles`."""
+
+import contextlib
+import glob
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import replace
+
+from blockhaul.api import BlockhaulError, CancelledError, Outcome, Repository, UsageError, find_sources
+from blockhaul.api.settings import check_setting, check_source
+from blockhaul.cli.commands.backup import backup_document, backup_options, print_backup
+from blockhaul.cli.commands.prune import prune_document, prune_lines
+from blockhaul.cli.connect import budget_of, connect, named_repository
+from blockhaul.cli.documents import Document
+from blockhaul.cli.output import print_json, print_lines, say
+from blockhaul.cli.statuses import DAMAGE_FOUND, DONE, FAILED, status_of
+from blockhaul.cli.units import counted
+
+
+def run(arguments: Namespace) -> int:
+    if named_repository(arguments) is None:
+        raise UsageError(f"{arguments.config}: profiles.{arguments.profile} has no repository")
+    for name in ("compression", "tag", "jobs"):  # flags, which the file's checks have not seen
+        if (value := getattr(arguments, name)) is not None:
+            check_setting(name, value)
+    if arguments.each and arguments.jobs:
+        replace(budget_of(arguments), shared_by=arguments.jobs)  # raises if memory is too little
+    with connect(arguments) as repository:
+        steps = _Steps(arguments, repository)
+        if arguments.sources:
+            with steps.attempt("backup", ", ".join(arguments.sources)):
+                steps.back_up_sources()
+        if arguments.each:
+            steps.back_up_each()
+        if arguments.retention is not None and steps.names:
+            with steps.attempt("forget"):
+                steps.forget()
+        if arguments.prune is not None:  # also after a failure, which a full store may have caused
+            with steps.attempt("prune"):
+                steps.prune()
+    status = _status(steps.failed)
+    if arguments.json:
+        about = {name: getattr(arguments, name) for name in ("profile", "config", "dry_run")}
+        outcome = {"names": steps.names, "failed": steps.failed, "status": status}
+        print_json(about | steps.results | outcome)
+    else:
+        _print_summary(arguments, steps)
+    return status
+
+
+class _Steps:
+    """A step that fails is noted, and stops no later one."""
+
+    def __init__(self, arguments: Namespace, repository: Repository) -> None:
+        self.names: list[str] = []  # whose backups succeeded, or in a dry run could start
+        self.failed: list[Document] = []
+        self.results: Document = {"backups": [], "forget": None, "prune": None}
+        self._arguments, self._repository = arguments, repository
+
+    @contextlib.contextmanager
+    def attempt(self, step: str, source: str | None = None) -> Iterator[None]:
+        try:
+            yield
+        except CancelledError:
+            raise
+        except BlockhaulError as error:
+            self._fail(step, source, error)
+
+    def back_up_sources(self) -> None:
+        arguments = self._arguments
+        if arguments.dry_run:
+            self._check(arguments.sources, arguments.name)
+        else:
+            options = backup_options(arguments)
+            result = self._repository.backup(arguments.sources, name=arguments.name, **options)
+            self._note(Outcome("", result, None))
+
+    def back_up_each(self) -> None:
+        arguments, matches = self._arguments, {}
+        for pattern in arguments.each:
+            with self.attempt("backup", pattern):
+                matches[pattern] = find_sources(pattern)
+        if arguments.dry_run:
+            for source in dict.fromkeys(each for found in matches.values() for each in found):
+                with self.attempt("backup", source):
+                    self._check([source], None)
+        elif matches:
+            options = backup_options(arguments) | {"jobs": arguments.jobs or 1}
+            with self.attempt("backup", ", ".join(matches)):
+                self._repository.backup_each(list(matches), on_outcome=self._note, **options)
+
+    def forget(self) -> None:
+        #FORGET
+        pass
+
+    def prune(self) -> None:
+        arguments, dry_run = self._arguments, self._arguments.dry_run
+        options = arguments.prune | {"dry_run": dry_run, "budget": budget_of(arguments)}
+        result = self._repository.prune(**options)
+        self.results["prune"] = prune_document(result, dry_run=dry_run)
+        self._print(*prune_lines(result, dry_run=dry_run))
+
+    def _check(self, sources: list[str], name: str | None) -> None:
+        identities = [check_source(each, lambda text: say(f"warning: {text}")) for each in sources]
+        self.names.append(name or ",".join(identities))
+        self._print(f"would back up {', '.join(sources)} as {self.names[-1]}")
+
+    def _note(self, outcome: Outcome) -> None:
+        if outcome.error:
+            self._fail("backup", outcome.source, outcome.error)
+        elif outcome.result:
+            self.names.append(outcome.result.snapshot.name)
+            self.results["backups"].append(backup_document(outcome.result))
+            if not self._arguments.json:
+                print_backup(outcome.result)
+
+    def _fail(self, step: str, source: str | None, error: BlockhaulError) -> None:
+        say(f"error: {source or step}: {error}")
+        self.failed.append(
+            {"step": step, "source": source, "error": str(error), "status": status_of(error)}
+        )
+
+    def _print(self, *lines: str) -> None:
+        if not self._arguments.json:
+            print_lines(*lines)
+
+
+def _status(failed: list[Document]) -> int:
+    """A cause has its own status only if it is the one cause. 2 would say that nothing changed."""
+    statuses: set[int] = {each["status"] for each in failed}
+    if DAMAGE_FOUND in statuses:
+        return DAMAGE_FOUND
+    if len(statuses) == 1 and statuses != {status_of(UsageError())}:
+        return statuses.pop()
+    return FAILED if statuses else DONE
+
+
+def _print_summary(arguments: Namespace, steps: _Steps) -> None:
+    made = "nothing was changed" if arguments.dry_run else counted(len(steps.names), "snapshot")
+    print_lines(f"profile {arguments.profile}: {made}, {counted(len(steps.failed), 'failure')}")
+    print_lines(*(f"failed: {each['source'] or each['step']}" for each in steps.failed))

@@ -1,0 +1,236 @@
+"""Finding and reading the file of profiles, and checking the keys and values of one profile.
+
+A key is a flag without its dashes, and the flag's own parser reads its value.
+"""
+
+import argparse
+import difflib
+import functools
+import grp
+import os
+import pwd
+import re
+import stat
+import tomllib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from blockhaul.api import UsageError
+from blockhaul.api.settings import check_setting
+from blockhaul.cli.options import add_options
+from blockhaul.cli.output import say
+
+SYSTEM_FILE = "/etc/blockhaul/profiles.toml"
+SECRETS = ("key-file", "password-file", "password-command")
+S3_VARIABLES = {
+    "endpoint": "AWS_ENDPOINT_URL_S3",
+    "region": "AWS_REGION",
+    "profile": "AWS_PROFILE",
+    "credentials-file": "AWS_SHARED_CREDENTIALS_FILE",
+    "config-file": "AWS_CONFIG_FILE",
+    "ca-bundle": "AWS_CA_BUNDLE",
+    "addressing": "BLOCKHAUL_S3_ADDRESSING",
+}
+_TABLES = ("s3", "retention", "prune")
+_PRUNE_KEYS = ("max-unused", "grace", "dead-after", "wait")
+_NOT_FOR_PROFILES = ("help", "json", "quiet", "parent", "changed")
+_MOST_BYTES = 1 << 20
+_SECRET_ITSELF = re.compile(r"pass(word|phrase)|key|(aws.)?(secret|access|session)(?!.*file).*")
+
+Table = dict[str, Any]
+
+
+class _Flags(argparse.ArgumentParser):
+    def by_key(self) -> dict[str, argparse.Action]:
+        named = ((action.option_strings[-1:] or [action.dest], action) for action in self._actions)
+        return {name.removeprefix("--"): action for (name,), action in named}
+
+
+@functools.cache
+def flags_of(table: str) -> dict[str, argparse.Action]:
+    """The keys of a table, where "" is the profile itself."""
+    parser = _Flags()
+    if table == "s3":
+        return {key: parser.add_argument(f"--{key}") for key in S3_VARIABLES}
+    add_options(parser, {"": "backup", "retention": "forget", "prune": "prune"}[table])
+    flags = parser.by_key()
+    if table == "prune":
+        return {key: flags[key] for key in _PRUNE_KEYS}
+    flags["tags"] = flags.pop("tag")
+    if table == "retention":
+        return {key: flag for key, flag in flags.items() if key.startswith(("keep-", "tags"))}
+    return {key: flag for key, flag in flags.items() if key not in _NOT_FOR_PROFILES}
+
+
+def find_file(given: str | None) -> str:
+    if given := given or os.environ.get("BLOCKHAUL_CONFIG"):
+        return os.path.abspath(given)
+    import platformdirs  # slow to import
+
+    places = [str(platformdirs.user_config_path("blockhaul") / "profiles.toml"), SYSTEM_FILE]
+    if found := next(filter(os.path.lexists, places), None):
+        return found
+    raise UsageError(f"there is no {' and no '.join(places)}; write one, or give --config FILE")
+
+
+def read_profile(path: str, name: str) -> Table:
+    """The parsed values of a profile over those of the defaults. Unset keys are left out."""
+    document, status = _read(path)
+    try:
+        _refuse_unknown("", document, ["defaults", "profiles"])
+        profiles = _table("profiles", document.get("profiles", {}))
+        if name not in profiles:
+            there = f"it has {', '.join(profiles)}" if profiles else "add [profiles.NAME]"
+            raise UsageError(f"there is no profile '{name}'; {_nearest(name, profiles) or there}")
+        defaults = _checked("defaults", document.get("defaults", {}))
+        own = _checked(f"profiles.{name}", profiles[name])
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    for other in profiles.keys() - {name}:
+        try:  # a slip in one profile must not stop the others' backups
+            _checked(f"profiles.{other}", profiles[other])
+        except UsageError as error:
+            say(f"warning: {path}: {error}")
+    if any(own.get(key) for key in SECRETS):
+        defaults = {key: value for key, value in defaults.items() if key not in SECRETS}
+    profile = _merged(defaults, own)
+    _check_writers(path, status, profile)
+    return profile
+
+
+def _read(path: str) -> tuple[Table, os.stat_result]:
+    try:
+        with open(path, "rb") as file:
+            content, status = file.read(_MOST_BYTES + 1), os.fstat(file.fileno())
+        if len(content) > _MOST_BYTES:
+            raise UsageError(f"{path} is larger than 1 MiB; give the file of profiles")
+        return tomllib.loads(content.decode("utf-8-sig")), status
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}; check the path") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text; save it as that") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f'{path} is not valid TOML: {error}; text and sizes need quotes, as in memory = "1G"'
+        ) from None
+
+
+def _table(where: str, value: object) -> Table:
+    if not isinstance(value, dict):
+        raise UsageError(f"{where} must be a table; start it with a line [{where}]")
+    return value
+
+
+def _checked(where: str, content: object, table: str = "") -> Table:
+    """`false` stays False, and takes a default back."""
+    content, flags = _table(where, content), flags_of(table)
+    _refuse_unknown(where, content, [*flags, *(() if table else _TABLES)])
+    if len(secrets := [key for key in SECRETS if content.get(key)]) > 1:
+        raise UsageError(f"{where} has {' and '.join(secrets)}; keep one")
+    checked: Table = {}
+    for key, value in content.items():
+        if value is False:
+            checked[key] = False
+        elif key in _TABLES:
+            inner = {} if key == "prune" and value is True else value
+            checked[key] = _checked(f"{where}.{key}", inner, key)
+        else:
+            try:
+                checked[key] = _parsed(flags[key], value)
+                check_setting(flags[key].dest, checked[key])
+            except (UsageError, argparse.ArgumentTypeError) as error:
+                raise UsageError(f"{where}.{key}: {error}") from None
+    return checked
+
+
+def _parsed(flag: argparse.Action, value: object) -> object:
+    if flag.nargs == 0:
+        if value is not True:
+            raise UsageError("it must be true or false, without quotes")
+        return True
+    if flag.nargs == "*" or isinstance(flag.default, list):
+        return [_word(each) for each in (value if isinstance(value, list) else [value])]
+    if not callable(flag.type):
+        return _word(value)
+    if type(value) not in (str, int, float):
+        raise UsageError(f"it must be a number or text in quotes, as for {flag.option_strings[-1]}")
+    try:
+        return flag.type(str(value))
+    except ValueError:
+        raise UsageError(f"'{value}' is not a whole number") from None
+
+
+def _word(value: object) -> str:
+    if not isinstance(value, str):
+        raise UsageError("it must be text in quotes")
+    if not value.strip() or "\0" in value:
+        raise UsageError("it is empty, or holds a NUL; give a value, or leave the key out")
+    return value
+
+
+def _refuse_unknown(where: str, content: Table, known: list[str]) -> None:
+    problems = []
+    for key in (key for key in content if key not in known):
+        homes = [table for table in ("", *_TABLES) if key in flags_of(table)]
+        if _SECRET_ITSELF.fullmatch(key.lower()):
+            hint = "a profile holds no secret, so use key-file, password-file, password-command "
+            hint += "or s3.credentials-file"
+        elif homes:
+            table = f"a profile's {homes[0]} table" if homes[0] else "the profile's own table"
+            hint = f"it belongs in {table}" if where else "put it under [defaults] or a profile"
+        elif key == "limits":
+            hint = "limits such as limit-upload stand in the profile's own table"
+        elif not where and isinstance(content[key], dict):
+            hint = _nearest(key, known) or f"a profile starts with [profiles.{key}]"
+        else:
+            hint = _nearest(key, known) or f"the known keys are {', '.join(known)}"
+        problems.append(f"unknown key {where}{'.' * bool(where)}{key} ({hint})")
+    if problems:
+        raise UsageError("; ".join(problems))
+
+
+def _nearest(word: str, known: Iterable[str]) -> str | None:
+    known, word = list(known), word.lower().replace("_", "-")
+    close = difflib.get_close_matches(word, known, 1) or [key for key in known if word in key]
+    return f"did you mean {close[0]}?" if close else None
+
+
+def _merged(defaults: Mapping[str, Any], own: Mapping[str, Any]) -> Table:
+    merged = {key: value for key, value in {**defaults, **own}.items() if value is not False}
+    for key in merged.keys() & _TABLES:
+        merged[key] = _merged(defaults.get(key) or {}, own.get(key) or {})
+    return merged
+
+
+def _check_writers(path: str, status: os.stat_result, profile: Table) -> None:
+    folder = os.path.dirname(os.path.realpath(path))
+    for place, found in ((path, status), (folder, os.stat(folder))):
+        if found.st_uid not in (0, os.geteuid()):
+            problem, step = f"{place} belongs to another user", "chown it"
+        elif _others_can_write(found):
+            problem, step = f"others can write to {place}", "run chmod go-w on it"
+        else:
+            continue
+        # The AWS settings may name a credential_process.
+        keys = [key for key in profile if key.endswith("-command")]
+        keys += [f"s3.{key}" for key in profile.get("s3", ()) if key.endswith("-file")]
+        if keys:
+            raise UsageError(f"{problem}, and the profile's {keys[0]} can run commands; {step}")
+        say(f"warning: {problem}, so they can change what is backed up and where; {step}")
+        return
+
+
+def _others_can_write(status: os.stat_result) -> bool:
+    mode = status.st_mode
+    if mode & stat.S_ISVTX and stat.S_ISDIR(mode):  # as /tmp, where no one replaces our files
+        return False
+    return bool(mode & stat.S_IWOTH or (mode & stat.S_IWGRP and not _has_own_group(status)))
+
+
+def _has_own_group(status: os.stat_result) -> bool:
+    """Where each user has a group alone, the umask commonly lets that group write."""
+    try:
+        group = grp.getgrgid(status.st_gid)
+        return not group.gr_mem and group.gr_name == pwd.getpwuid(status.st_uid).pw_name
+    except KeyError:
+        return False

@@ -1,0 +1,9 @@
+"""Interleavings that chance seldom finds. Each ends in `settle`, and may raise ViolationError.
+
+They do not check their own course with `assert`, since a mutant must fail by what it breaks.
+"""
+
+from tests.simulation.scripts import backups, prunes
+from tests.simulation.scripts.stage import SCRIPTS, SWEEPS
+
+__all__ = ["SCRIPTS", "SWEEPS", "backups", "prunes"]
