@@ -7,9 +7,12 @@ from blockhaul.engine.backup import BackupResult
 from blockhaul.engine.catalog import Member, Snapshot
 from blockhaul.engine.diff import Diff, MemberDiff
 from blockhaul.engine.each import Outcome
+from blockhaul.engine.forget import Marked
 from blockhaul.engine.keys import Key
+from blockhaul.engine.policy import Decision, ForgetResult
 from blockhaul.engine.prune import Deferred, PruneResult, RunningBackup
 from blockhaul.engine.restore import RestoreResult
+from blockhaul.engine.rules import Keep
 from blockhaul.engine.stats import Stats
 from blockhaul.engine.verify import Affected, VerifyResult
 from blockhaul.repository.proofs import Verified
@@ -48,11 +51,15 @@ __all__ = [
     "Copied",
     "CopyResult",
     "DamageError",
+    "Decision",
     "Deferred",
     "Diff",
     "Extent",
+    "ForgetResult",
+    "Keep",
     "Key",
     "KeyFile",
+    "Marked",
     "Member",
     "MemberDiff",
     "NewerFormatError",

@@ -12,7 +12,7 @@ from blockhaul.api.diagnosing import Diagnosing
 from blockhaul.api.pruning import Pruning
 from blockhaul.api.restoring import Restoring
 from blockhaul.api.retention import Retention
-from blockhaul.engine.catalog import _end_of
+from blockhaul.engine.catalog import end_of
 from blockhaul.engine.keys import Key, add_key, list_keys, remove_key, replace_key
 from blockhaul.repository.config import DEFAULT_BLOCK_SIZE
 from blockhaul.repository.locks import parse_lock
@@ -156,7 +156,7 @@ def _connect(location: Location, timeout: float) -> Iterator[Store]:
 
 
 def _unix_time(moment: datetime | str) -> float:
-    return _end_of(moment) / 1e9 if isinstance(moment, str) else moment.timestamp()
+    return end_of(moment) / 1e9 if isinstance(moment, str) else moment.timestamp()
 
 
 def _asker(secret: Secret | Callable[[], Secret]) -> Callable[[], Secret]:

@@ -154,7 +154,7 @@ def find_entry(repo: Repo, wanted: str) -> Entry:
         found = _by_ids(repo, [wanted])[0]
     name, at, moment = wanted.rpartition("@")
     if found is None and at and (keys := list(_keys_of_name(repo, name))):
-        limit = _end_of(moment)
+        limit = end_of(moment)
         found = _newest(repo, (key for key in keys if key.time <= limit))
     if found is None:
         raise NoSnapshotError(f"no snapshot fits '{wanted}'; `blockhaul snapshots` lists them")
@@ -285,7 +285,7 @@ def _by_ids(repo: Repo, ids: Sequence[str]) -> list[Entry | None]:
     return [next(iter(fitting[each.lower()]), None) for each in ids]
 
 
-def _end_of(moment: str) -> int:
+def end_of(moment: str) -> int:
     """The last nanosecond that would be shown as this day, second or microsecond."""
     try:
         start = datetime.fromisoformat(moment.upper())
