@@ -89,6 +89,7 @@ class Machine:
         self.trace = []
         self.running = []
         self.late = []
+        self.missed_stops = []  # where a process was to stop, and ended first
         self.page_size = page_size  # with 0, an empty page and then the rest
         self.in_order = in_order
         self._names = sorted(objects)
@@ -248,7 +249,13 @@ class Process:
         return self
 
     def until(self, verb, pattern="", nth=1):
-        """Run up to its `nth` such call from here, and not into it. It may end first."""
+        """Run up to its `nth` such call from here, and not into it. To end first is a miss."""
+        if self.towards(verb, pattern, nth).call is None:
+            self.machine.missed_stops.append((self.label, verb, pattern))
+        return self
+
+    def towards(self, verb, pattern="", nth=1):
+        """The same for a call that it need not make."""
         for _ in range(_MOST_STEPS):
             if self.call is None:
                 return self
@@ -262,7 +269,7 @@ class Process:
         return self.step() if self.until(verb, pattern, nth).call else self
 
     def finish(self):
-        return self.until("nothing")
+        return self.towards("nothing")
 
     def is_over_before(self, other):
         """One that succeeded has had its effect, so its stray requests must have none."""

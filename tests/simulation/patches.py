@@ -50,10 +50,10 @@ class _Done:
 class _InlineExecutor:
     submit = staticmethod(_Done)
 
-    def __init__(self, *_):
+    def __init__(self, *_, **__):
         pass
 
-    def shutdown(self):
+    def shutdown(self, *_, **__):
         pass
 
 

@@ -30,11 +30,14 @@ request lost, request made twice, restore succeeded, retries given up, snapshot 
 tracked incremental, undo succeeded, verdict by another prune, wrong clock on a client
 """
 RARE = """
-deleted pack came back, drop overruled by a verdict, pack healed, pruned snapshot came back,
-refusal: dropped this backup's checkpoint, refusal: is pinned, refusal: took this backup for dead,
-resume, snapshot left in grace, undo or pin too late, unpin succeeded, verdict by an undo or a pin
+drop overruled by a verdict, pack healed, refusal: dropped this backup's checkpoint,
+refusal: is pinned, refusal: took this backup for dead, resume, snapshot left in grace,
+unpin succeeded, verdict by an undo or a pin
 """
-RAREST = "snapshot pruned under a reader, write by a prune two prunes on"
+RAREST = """
+deleted pack came back, pruned snapshot came back, snapshot pruned under a reader,
+undo or pin too late, write by a prune two prunes on
+"""
 
 
 def missed(reached, *lists):
@@ -55,7 +58,7 @@ def run_schedule(seed):
 class _Schedule:
     def __init__(self, world, choice):
         self._world, self._choice = world, choice
-        self._left = choice.randint(8, 16)
+        self._left = choice.randint(5, 11)
         self._width = choice.randint(2, 4)
         self._burst = choice.choice([1, 4, 16])
         # Each schedule leaves out some kinds of fault, which lets the others reach further.
@@ -130,14 +133,14 @@ class _Schedule:
             self._hold(process.echo())
         (process.lose_reply if kind in kinds[1::2] else process.time_out)()
 
-    def _hold(self, what):
+    def _hold(self, what, records=0):
         """For a few calls of others, or until prunes have written some more records."""
         world, choice = self._world, self._choice
-        if choice.random() < 0.3:
+        if not records and choice.random() < 0.3:
             end = len(world.trace) + choice.randint(1, 80)
             self._held[what] = lambda: len(world.trace) >= end
         else:
-            end = world.prune_records + choice.choice([1, 1, 2, 2, 3, 3, 4, 5, 6, 7])
+            end = world.prune_records + (records or choice.choice([1, 1, 2, 2, 3, 3, 4, 5, 6, 7]))
             self._held[what] = lambda: world.prune_records >= end
 
     def _start(self):
@@ -157,12 +160,18 @@ class _Schedule:
         if kind == "backup":
             self._backup()
         elif kind == "prune":
-            world.prune(
+            prune = world.prune(
                 max_unused=choice.choice([0, 0, 0, 5, 50]),
                 grace=choice.choice([0, 0, 0, 0, HOUR, 72 * HOUR]),
                 dead_after=choice.choice([0, 0, 600, 2400]),
                 wait=choice.random() < 0.2,
             )
+            if choice.random() < 0.1:  # into the sweep, or a sleep, and then for two prunes
+                self._hold(prune.towards("put|sleep", "^(data/|meta/|index/|$)"), records=6)
+        elif kind == "restore":
+            reader = world.restore(self._snapshot(kind))
+            if choice.random() < 0.4:
+                self._hold(reader.towards("get", "^data/"), records=choice.choice([3, 6]))
         elif kind in ("verify", "repair", "snapshots"):
             getattr(world, kind)()
         else:

@@ -20,14 +20,15 @@ from tests.support.volumes import PAGE, noise
 _ROUNDS = 7
 _DYING = """
 import itertools, os
-from blockhaul.stores.metered import MeteredStore
-send, writes = MeteredStore._send, itertools.count(1)
-def dying(self, verb, name, *rest):
-    reply = send(self, verb, name, *rest)
-    if verb in ("put", "delete") and "probes/" not in name and next(writes) == {nth}:
-        os.kill(os.getpid(), 9)
-    return reply
-MeteredStore._send = dying
+from blockhaul.stores.s3.store import S3Store
+writes = itertools.count(1)
+def dying(write):
+    def method(self, name, *rest, **options):
+        write(self, name, *rest, **options)
+        if "probes/" not in name and next(writes) == {nth}:
+            os.kill(os.getpid(), 9)
+    return method
+S3Store.put, S3Store.delete = dying(S3Store.put), dying(S3Store.delete)
 """
 
 

@@ -4,17 +4,17 @@ import pytest
 
 from tests.simulation.machine import ViolationError
 from tests.simulation.mutants import MUTANTS, mutated
-from tests.simulation.scripts import SCRIPTS, SWEEPS
+from tests.simulation.scripts import SCRIPTS
+
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SWEEPS)) for name in SCRIPTS]
-)
+@pytest.mark.parametrize("name", SCRIPTS)
 def test_nothing_is_lost_and_no_garbage_is_left_when(name):
-    SCRIPTS[name]()
+    missed_stops = SCRIPTS[name]()
+    assert not missed_stops
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("step", MUTANTS)
 def test_an_invariant_breaks_without(step):
     mutant = MUTANTS[step]

@@ -4,6 +4,6 @@ They do not check their own course with `assert`, since a mutant must fail by wh
 """
 
 from tests.simulation.scripts import backups, prunes
-from tests.simulation.scripts.stage import SCRIPTS, SWEEPS
+from tests.simulation.scripts.stage import SCRIPTS
 
-__all__ = ["SCRIPTS", "SWEEPS", "backups", "prunes"]
+__all__ = ["SCRIPTS", "backups", "prunes"]

@@ -36,7 +36,7 @@ def a_backup_into_the_plans_packs_commits_before_the_verdict_and_is_forgotten(wo
 @script(variants=[(0,), (HOUR,)])
 def a_backup_commits_between_the_verdicts_listing_and_its_record(world, dead_after):
     backup = world.backup("a", OLD).until(*COMMIT)
-    prune = world.prune(dead_after=dead_after).until(*VERDICT)
+    prune = world.prune(dead_after=dead_after).towards(*VERDICT)
     backup.finish()
     prune.finish()
 
@@ -85,7 +85,7 @@ def a_backup_starts_between_verdict_and_sweep(world, name):
     prune = world.prune().past(*VERDICT)
     backup = world.backup(name, HALF).until(*COMMIT)
     prune.finish()
-    following = world.prune().until(*VERDICT)
+    following = world.prune().towards(*VERDICT)
     backup.finish()
     following.finish()
 

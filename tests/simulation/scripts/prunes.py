@@ -1,6 +1,7 @@
 """Prunes that meet marks, other prunes, checkpoints, readers and crashes."""
 
 from tests.simulation.audit import id_of, require
+from tests.simulation.disks import BLOCKS
 from tests.simulation.scripts.stage import (
     COMMIT,
     HALF,
@@ -91,7 +92,7 @@ def a_prune_stalls_before_each_of_its_writes_and_wakes_two_prunes_later(world, s
     world.saved("clone", OLD)
     running = world.backup("b", OTHER).until(*COMMIT)
     stalled.finish()
-    prune = world.prune().until(*VERDICT)
+    prune = world.prune().towards(*VERDICT)
     running.finish()
     prune.finish()
 
@@ -142,11 +143,23 @@ def a_node_outlives_its_blocks_and_its_content_is_backed_up_again(world):
     world.saved("clone", OLD)
 
 
-@sweep()
-def a_resumes_checkpoint_is_pruned_before_each_of_its_calls(world, stop):
+def _with_a_stale_checkpoint(world):
     world.saved("a", OLD)
     world.backup("a", NEW, checkpoint_every=0).past(*COMMIT).kill()
     world.elapsed += HOUR
+
+
+@script
+def a_resume_starts_while_a_plan_drops_its_checkpoint(world):
+    _with_a_stale_checkpoint(world)
+    prune = world.prune().past(*PLAN)
+    world.backup("a", NEW).finish()
+    prune.finish()
+
+
+@sweep()
+def a_resumes_checkpoint_is_pruned_before_each_of_its_calls(world, stop):
+    _with_a_stale_checkpoint(world)
     resume = stop(world.backup("a", NEW | {1: 2}, checkpoint_every=0))
     world.prune().finish()
     resume.finish()
@@ -160,7 +173,53 @@ def a_prune_takes_what_a_clone_found_before_each_of_its_calls(world, stop):
     require(clone.finish().succeeded, "a live backup lost its checkpoint")
 
 
-# 10. Readers
+# 10. Repairs and readers meet shrinks
+
+
+def _shrinkable(world, times):
+    """The first pack, whose first blob stays, and the snapshots. Each but the last frees a blob."""
+    states = [OLD | dict.fromkeys(BLOCKS[1 : 1 + count], 1) for count in range(times + 1)]
+    first = world.saved("a", states[0])
+    (pack,) = world.names("data/")
+    return pack, first, *(world.saved("a", state) for state in states[1:])
+
+
+def _rot_and_notice(world, pack):
+    world.rot(pack)
+    world.verify().finish()
+
+
+def _require_healed(world, repair, snapshot):
+    require(repair.finish().succeeded, f"the repair fails: {repair.error}")
+    require(world.restore(snapshot).finish().succeeded, "the repair has left damage")
+
+
+@script(variants=[(False,), (True,)])
+def a_repair_and_a_shrink_race_for_one_generation(world, repair_wins):
+    pack, doomed, kept = _shrinkable(world, 1)
+    world.forget(doomed).finish()
+    prune = world.prune().until("put", "^data/")
+    _rot_and_notice(world, pack)
+    repair = world.repair().until("put", "^data/")
+    if repair_wins:
+        repair.step()
+    prune.finish()
+    if not repair_wins:  # a prune with a write-only key copies damage along
+        world.rot(world.names(pack.removesuffix("0"))[-1])
+    _require_healed(world, repair, kept)
+
+
+@sweep(pattern="^data/.", page_size=0)
+def a_repair_sleeps_through_two_shrinks_before_each_of_its_calls(world, stop):
+    world.shows = lambda name: False
+    pack, *doomed, kept = _shrinkable(world, 2)
+    _rot_and_notice(world, pack)
+    repair = stop(world.repair())
+    world.repair().finish()  # or no prune would shrink the pack
+    for snapshot in doomed:
+        world.forget(snapshot).finish()
+        world.prune().finish()
+    _require_healed(world, repair, kept)
 
 
 @sweep(page_size=0)

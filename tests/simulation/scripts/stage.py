@@ -7,7 +7,6 @@ from tests.simulation.disks import BLOCKS
 from tests.simulation.world import simulated
 
 SCRIPTS = {}
-SWEEPS = set()  # the names of those that run many times
 
 OLD, NEW, OTHER = (dict.fromkeys(BLOCKS, value) for value in range(3))
 HALF = OLD | {0: 1, 128: 1}
@@ -17,40 +16,47 @@ LEASE, COMMIT, MARK = (("put", f"^{area}/") for area in ("leases", "snapshots", 
 
 
 def script(steps=None, *, variants=((),), **store):
-    """Registers a function of a world, which runs once with each variant as further arguments."""
+    """Registers a function of a world, which runs once with each variant as further arguments.
+
+    The registered one returns the stops that were missed, since those leave it testing less.
+    """
     if steps is None:
         return functools.partial(script, variants=variants, **store)
 
     def run():
+        missed = []
         for variant in variants:
             with simulated(**store) as world:
                 steps(world, *variant)
                 world.settle()
+            missed += world.missed_stops
+        return missed
 
     SCRIPTS[steps.__name__] = run
     return steps
 
 
-def sweep(verbs="put|get|list|delete", **store):
+def sweep(verbs="put|get|list|delete", pattern="", **store):
     """The same for each call of one process. `stop(process)` runs it up to that call."""
 
     def register(steps):
         def run():
+            missed = []
             for nth in itertools.count(1):
                 calls = []
 
                 def stop(process, nth=nth, calls=calls):
-                    calls.append(process.until(verbs, nth=nth).call)
+                    calls.append(process.until(verbs, pattern, nth).call)
                     return process
 
                 with simulated(nth, **store) as world:
                     steps(world, stop)
                     world.settle()
                 if not any(calls):
-                    return
+                    return missed if nth > 1 else [(verbs, pattern)]
+                missed += world.missed_stops
 
         SCRIPTS[steps.__name__] = run
-        SWEEPS.add(steps.__name__)
         return steps
 
     return register
