@@ -34,6 +34,7 @@ from blockhaul.runtime.errors import (
     WrongSecretError,
 )
 from blockhaul.runtime.job import Observer, Progress, Requests
+from blockhaul.runtime.limits import Limits
 from blockhaul.stores.retrying import RetryPolicy
 from blockhaul.volumes.base import Extent, Volume, WritableVolume
 from blockhaul.volumes.locator import find_sources, open_source
@@ -60,6 +61,7 @@ __all__ = [
     "Key",
     "KeyFile",
     "Marked",
+    "Limits",
     "Member",
     "MemberDiff",
     "NewerFormatError",

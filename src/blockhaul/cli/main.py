@@ -21,11 +21,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)
 
 def main(argv: Sequence[str]) -> int:
     try:
-        arguments = parse(argv)
-        from blockhaul.cli.resources import applied  # loads the engine
-
-        with applied(arguments):
-            return load(arguments.command)(arguments)
+        return _execute(parse(argv))
     except KeyboardInterrupt:
         message, status = "interrupted; every earlier snapshot is whole", INTERRUPTED
     except BrokenPipeError:  # as in `blockhaul snapshots | head`
@@ -46,6 +42,19 @@ def main(argv: Sequence[str]) -> int:
         with contextlib.suppress(OSError, BlockhaulError):
             print_json({"error": message, "status": status})
     return status
+
+
+def _execute(arguments: Namespace) -> int:
+    from blockhaul.cli.observing import observed  # these load the engine
+    from blockhaul.cli.resources import applied
+
+    with contextlib.ExitStack() as stack:
+        if getattr(arguments, "profile", None):
+            from blockhaul.cli.profiles import profiled
+
+            stack.enter_context(profiled(arguments))
+        stack.enter_context(applied(arguments))
+        return observed(arguments, load(arguments.command))
 
 
 def load(command: str) -> Callable[[Namespace], int]:

@@ -2,7 +2,15 @@
 
 from argparse import ArgumentParser
 
-from blockhaul.cli.units import parse_compression, parse_duration, parse_percent, parse_size
+from blockhaul.cli.units import (
+    parse_compression,
+    parse_cpus,
+    parse_duration,
+    parse_iops,
+    parse_percent,
+    parse_rate,
+    parse_size,
+)
 
 # For each command: what it does, and an example.
 COMMANDS = {
@@ -21,6 +29,7 @@ COMMANDS = {
     "copy": ("copy snapshots to another repository", "--to s3://offsite/site-a"),
     "run": ("back up, forget and prune as a profile says", "nightly --config blockhaul.toml"),
     "doctor": ("measure the source, the CPU and the store", "rbd:vms/db -r s3://backups/site-a"),
+    "limit": ("show or change the limits of running jobs", "--all --limit-upload 20Mbit/s"),
     "untrack": ("remove blockhaul's snapshots and bitmaps from a source", "libvirt:db --all"),
     "key add": ("add a password or key file", "--write-only --new-key-file agent.key"),
     "key list": ("list the keys", "--json"),
@@ -103,6 +112,11 @@ def add_options(parser: ArgumentParser, command: str) -> None:
             add("source", metavar="SOURCE", nargs="?", help=_SOURCE_HELP)
             each = "how long to measure each part (default 3s)"
             add("--duration", type=parse_duration, metavar="DURATION", help=each)
+        case "limit":
+            add("pid", metavar="PID", type=int, nargs="?", help="the job's process id")
+            add("--all", action="store_true", help="change every job of yours on this machine")
+            add("--cpus", type=parse_cpus, metavar="N", help="a count or a fraction of cores")
+            _add_limits(parser)
         case "diff":
             add("old", metavar="SNAPSHOT", help=_SNAPSHOT_HELP)
             add("new", metavar="SNAPSHOT", help="the one to compare it with")
@@ -132,13 +146,13 @@ def add_options(parser: ArgumentParser, command: str) -> None:
         add("--as-of", metavar="TIME", help="open a versioned bucket as it was at this local time")
     if command in ("backup", "restore", "verify", "prune", "repair", "copy", "run", "doctor"):
         _add_observing(parser)
-        add("--cpus", type=int, metavar="N", help="cores to use (default: all)")
-        memory = "memory to use, at least 128M (default: 256M, and more past two cores)"
-        add("--memory", type=parse_size, metavar="SIZE", help=memory)
+        _add_resources(parser, command)
+        _add_limits(parser)
     add("--json", action="store_true", help="print the result as one JSON document")
     add("-q", "--quiet", action="store_true", help="show no progress")
-    _add_repository(parser)
-    _add_secret(parser, "", "secret (or BLOCKHAUL_PASSWORD, or a prompt)")
+    if command != "limit":
+        _add_repository(parser)
+        _add_secret(parser, "", "secret (or BLOCKHAUL_PASSWORD, or a prompt)")
 
 
 def _add_backup(parser: ArgumentParser) -> None:
@@ -194,6 +208,27 @@ def _add_prune(parser: ArgumentParser) -> None:
     silence = "take a backup for dead after this long without a sign of life (default 40m)"
     add("--dead-after", type=parse_duration, metavar="DURATION", help=silence)
     add("--exclusive", action="store_true", help="your word that nothing else uses the repository")
+
+
+def _add_resources(parser: ArgumentParser, command: str) -> None:
+    add = parser.add_argument_group("resources").add_argument
+    cpus = "a count, a fraction such as 0.5, or cores to pin to such as 0-3,8 (default: all)"
+    add("--cpus", type=parse_cpus, metavar="N", help=cpus)
+    memory = "at least 128M (default: 256M, and more past two cores)"
+    add("--memory", type=parse_size, metavar="SIZE", help=memory)
+    add("--background", action="store_true", help="take the lowest CPU and I/O priority")
+    if command in ("backup", "copy", "run"):
+        spread = "spread the workers over N processes (default: 1, and more past 8 cores)"
+        add("--processes", type=int, metavar="N", help=spread)
+
+
+def _add_limits(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("limits, such as 20MiB/s, 100Mbit/s or off").add_argument
+    add("--limit-upload", type=parse_rate, metavar="RATE", help="to the repository")
+    add("--limit-download", type=parse_rate, metavar="RATE", help="from the repository")
+    add("--limit-read", type=parse_rate, metavar="RATE", help="from volumes")
+    iops = "reads and writes of volumes a second, each of up to 256 KiB"
+    add("--limit-iops", type=parse_iops, metavar="N", help=iops)
 
 
 def _add_observing(parser: ArgumentParser) -> None:

@@ -1,5 +1,6 @@
-"""Sizes and durations, as people type and read them."""
+"""Sizes, rates and durations, as people type and read them."""
 
+import math
 import re
 from argparse import ArgumentTypeError
 
@@ -13,6 +14,52 @@ def parse_size(text: str) -> int:
     if not match:
         raise ArgumentTypeError(f"'{text}' is not a size; write it as 256K, 256KiB or 1.5G")
     return int(float(match[1]) * (1 << 10 * " kmgtp".index(match[2] or " ")))
+
+
+def parse_rate(text: str) -> float:
+    """In bytes a second, and infinite for `off`. Bytes count as in sizes, and bits in thousands."""
+    spelled = text.strip().lower()
+    if re.search(r"[\d KMG]b(/s)?$", text.strip()):
+        raise ArgumentTypeError(
+            f"'{text}' is unclear; write bytes as 20MiB/s and bits as 100Mbit/s"
+        )
+    if bits := re.fullmatch(rf"({_NUMBER}) ?([kmgt]?)(?:bits?(?:/s)?|bps)", spelled):
+        if "Bps" not in text:
+            return _above_zero(text, float(bits[1]) * 1000 ** " kmgt".index(bits[2] or " ") / 8)
+        spelled = spelled.removesuffix("ps")
+    try:
+        size = math.inf if spelled == "off" else parse_size(spelled.removesuffix("/s"))
+    except ArgumentTypeError:
+        raise ArgumentTypeError(
+            f"'{text}' is not a rate; write it as 20MiB/s, 100Mbit/s or off"
+        ) from None
+    return _above_zero(text, size)
+
+
+def parse_iops(text: str) -> float:
+    if not re.fullmatch(rf"{_NUMBER}|off", spelled := text.strip().lower()):
+        raise ArgumentTypeError(f"'{text}' is not a count a second; write it as 500 or off")
+    return math.inf if spelled == "off" else _above_zero(text, float(spelled))
+
+
+def _above_zero(text: str, rate: float) -> float:
+    if not rate:
+        raise ArgumentTypeError(f"a limit of '{text}' would stop the job; write off for no limit")
+    return rate
+
+
+def parse_cpus(text: str) -> float | frozenset[int]:
+    """A count or a fraction, or else the numbers of cores."""
+    spelled = text.replace(" ", "")
+    if re.fullmatch(rf"{_NUMBER}|\.\d{{1,9}}", spelled):
+        return int(spelled) if spelled.isdigit() else float(spelled)
+    parts = [re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part) for part in spelled.split(",")]
+    runs = [range(int(part[1]), int(part[2] or part[1]) + 1) for part in parts if part]
+    if len(runs) < len(parts) or not all(runs):
+        raise ArgumentTypeError(
+            f"'{text}' is not a count such as 2 or 0.5, nor a list of cores such as 0-3,8 or 5-5"
+        )
+    return frozenset(core for run in runs for core in run)
 
 
 def parse_duration(text: str) -> float:

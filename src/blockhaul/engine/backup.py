@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -51,13 +51,22 @@ class BackupResult:
     """Old blocks that were stored again, because they lay scattered; before compression."""
     resumed: bool = False
     """Whether it went on from the checkpoint of an interrupted backup."""
+    levels: Mapping[int, int] = field(default_factory=dict)
+    """The bytes that shrank at each zstd level, before compression."""
 
 
 def backup(repo: Repo, sources: Sequence[Source], options: BackupOptions) -> BackupResult:
-    job = repo.job
     source = ",".join(source.identity for source in sources)
     name = source if options.name is None else options.name
     _check(sources, name)
+    with contextlib.nullcontext() if options.original else repo.job.backing_up(name):
+        return _backup(repo, sources, options, name, source)
+
+
+def _backup(
+    repo: Repo, sources: Sequence[Source], options: BackupOptions, name: str, source: str
+) -> BackupResult:
+    job = repo.job
     chosen = None if options.parent is None else find_snapshot(repo, options.parent)
     tokens = functools.cache(lambda: _parent_tokens(repo, name, chosen))
     request = Request(repo.owner, job.warn, name, tokens, job.sleep)
@@ -102,6 +111,7 @@ def backup(repo: Repo, sources: Sequence[Source], options: BackupOptions) -> Bac
         warnings=job.warnings,
         bytes_renewed=job.counts["renewed"],
         resumed=resumed,
+        levels=run.level.used,
     )
 
 
@@ -128,7 +138,7 @@ def _record(
         return record
     kept = options.original.record
     first = kept.original or options.original.key.id
-    details = {field: getattr(kept, field) for field in ("host", "source", "frozen", "hooked")}
+    details = {each: getattr(kept, each) for each in ("host", "source", "frozen", "hooked")}
     return replace(record, original=first, **details)
 
 

@@ -1,35 +1,31 @@
-"""Backing up one volume: the hot path.
-
-A worker carries each block through hash, dedupe, compress and seal while it is in its cache, in
-calls that release the GIL.
-"""
+"""Backing up one volume: the planned leaves go to the workers, and theirs into the map."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
-from time import perf_counter
 
 from blockhaul.engine.ageing import Ageing
 from blockhaul.engine.backup_run import Run
+from blockhaul.engine.backup_worker import Worker
 from blockhaul.engine.leaves import Leaf, plan_leaves
 from blockhaul.engine.runs import runs_from
-from blockhaul.engine.scan import Blocks, scan
-from blockhaul.engine.second_parents import SecondParents
-from blockhaul.repository.blobs import BlobId, Ref, hash_blob
-from blockhaul.repository.compression import Compressor
+from blockhaul.engine.scan import INSTANT_READ_SIZE, scan_pieces
+from blockhaul.repository.blobs import Ref
 from blockhaul.repository.map_reader import MapReader
 from blockhaul.repository.map_writer import MapWriter
 from blockhaul.repository.maps import (
     FANOUT_BITS,
-    SLOT_MASK,
-    Children,
     block_count,
     root_id,
     top_level,
 )
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import VOLUME, Member
+from blockhaul.runtime.budget import READ_SIZE
+from blockhaul.runtime.buffers import GIB
 from blockhaul.volumes.source import CapturedVolume
+
+_LEAST_FOR_MILLS = GIB  # less is done before they have started
 
 Checkpoint = Callable[[Member, int], MapReader]
 """Commits a member that is new up to a block number and as before from there. Gives its map."""
@@ -63,12 +59,15 @@ def backup_volume(
     may_pause = parent is None or parent.top_level <= level
     blocks, stored = parent.member.blocks if parent else 0, 0
     writer = MapWriter(repo, run.meta, level, parent, inherit=inherit, unusable=run.damage)
-    worker, position = _Worker(run, member(0, None), parent, inherit=inherit), 0
+    kind, at_once = _kind_of_worker(run, expected)
+    worker, position = kind(run, member(0, None), parent, inherit=inherit), 0
     while True:
         planned = plan_leaves(volume, block_size, runs_from(dirty, position), parent)
         leg = _Leg(run, count if may_pause else 0)
         leaves = leg.until_due(ageing.apply(planned) if parent and share else planned)
-        with scan(job, volume, block_size, leaves, worker.store) as units:
+        with scan_pieces(
+            job, volume, block_size, leaves, worker.store, run.rings, at_once
+        ) as units:
             for leaf, children in chain.from_iterable(units):
                 stored += len(children)
                 blocks += len(children) - len(leaf.old_children)
@@ -79,7 +78,18 @@ def backup_volume(
         parent = checkpoint(member(blocks, writer.preview(leg.last_leaf)), position)
         writer.rebase(parent)
         if worker.dedupe is not run.dedupe:
-            worker = _Worker(run, member(0, None), parent, inherit=inherit)
+            worker = kind(run, member(0, None), parent, inherit=inherit)
+
+
+def _kind_of_worker(run: Run, expected: int) -> tuple[type[Worker], int]:
+    """And how much it takes at once of what is in memory."""
+    budget = run.repo.job.budget
+    if budget.child_processes and (budget.processes or expected >= _LEAST_FOR_MILLS):
+        from blockhaul.engine.mills.worker import MillWorker  # seldom needed
+
+        run.mills()
+        return MillWorker, READ_SIZE
+    return Worker, INSTANT_READ_SIZE
 
 
 class _Leg:
@@ -109,74 +119,3 @@ def _member(
     return Member(
         captured.name, VOLUME, size, block_size, blocks, root, top, captured.token, origin
     )
-
-
-class _Worker:
-    def __init__(self, run: Run, like: Member, parent: MapReader | None, *, inherit: bool) -> None:
-        self._run = run
-        self.dedupe = run.dedupe
-        first = parent.member if parent else None
-        self._others = SecondParents(run.repo, run.lease, run.dedupe, like, first)
-        self._trusts_parent = not run.options.rescan  # or else each of its packs is looked at
-        self._inherit = inherit
-        self._hash_key = run.repo.keyring.hash_key("block")
-        self._compressor = Compressor(run.options.compression)
-
-    def store(self, unit: list[Leaf], blocks: Blocks) -> list[tuple[Leaf, Children]]:
-        run = self._run
-        olds = {leaf.number: leaf.old_children for leaf in unit}
-        news = {leaf.number: leaf.kept() if self._inherit else {} for leaf in unit}
-        hashing = finding = compressing = sealing = 0.0
-        renewed = {number for leaf in unit for number in leaf.renewed}
-        new_bytes = renewed_bytes = 0
-        if not self._trusts_parent:
-            run.dedupe.check_packs({ref.pack for old in olds.values() for ref in old.values()})
-        with run.data.lane() as lane:
-            lane.waited = 0.0
-            for number, block in blocks:
-                leaf_number, slot = number >> FANOUT_BITS, number & SLOT_MASK
-                start = perf_counter()
-                block_id = hash_blob(self._hash_key, block)
-                hashed = perf_counter()
-                old = olds[leaf_number].get(slot)
-                renews = number in renewed and old is not None and old.id == block_id
-                ref = None if renews else self._find(number, block_id, old)
-                found = perf_counter()
-                hashing += hashed - start
-                finding += found - hashed
-                if ref is None:
-                    codec, payload = self._compressor.compress(block)
-                    compressed = perf_counter()
-                    ref, stored = lane.add(block_id, codec, payload, run.dedupe.run.setdefault)
-                    compressing += compressed - found
-                    sealing += perf_counter() - compressed
-                    if stored and renews:
-                        renewed_bytes += len(block)
-                    elif stored:
-                        new_bytes += len(block)
-                        run.dedupe.note_new(len(block))
-                news[leaf_number][slot] = ref
-            waited = lane.waited
-        run.repo.job.count(new=new_bytes, renewed=renewed_bytes)
-        run.repo.job.spend(
-            {
-                "hash": hashing,
-                "dedupe": finding,
-                "compress": compressing,
-                "seal": sealing - waited,
-                "upload": waited,
-            }
-        )
-        return [(leaf, news[leaf.number]) for leaf in unit]
-
-    def _find(self, number: int, block_id: BlobId, old: Ref | None) -> Ref | None:
-        run = self._run
-        is_same = old and old.id == block_id and old not in run.damage
-        if old and is_same and (self._trusts_parent or run.dedupe.is_sound(old)):
-            return old
-        if ref := run.dedupe.run.get(block_id) or self._others.find(number, block_id):
-            return ref
-        if hit := run.dedupe.find_indexed(block_id):
-            ref, origin = hit
-            self._others.note_hit(origin)
-        return ref

@@ -38,7 +38,7 @@ def fetch_blocks(
     job = repo.job
     reader = BlockReader(repo)
     outputs = Arena(FETCH_SIZE * job.budget.fetchers)
-    cores = threading.Semaphore(job.budget.cpus)
+    cores = threading.Semaphore(job.budget.cores)
 
     def requests() -> Iterator[Places]:
         for window in batched(blocks, _WINDOW):

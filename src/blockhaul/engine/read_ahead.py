@@ -39,7 +39,7 @@ class Fetcher:
         self.free: list[memoryview] = []
         self._pool = pool
         self._reader = BlockReader(repo)
-        self._cores = threading.Semaphore(repo.job.budget.cpus)
+        self._cores = threading.Semaphore(repo.job.budget.cores)
 
     def start(self, window: _Window) -> None:
         try:

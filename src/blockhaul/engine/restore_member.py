@@ -24,6 +24,7 @@ from blockhaul.volumes.backend import Target, TargetRules
 from blockhaul.volumes.base import Extent, WritableVolume
 from blockhaul.volumes.file import explained
 from blockhaul.volumes.source import UntrackedError
+from blockhaul.volumes.throttled import ThrottledTarget
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,7 @@ class MemberRestore:
                 runs = (range(number, number + 1) for number, _ in group)
                 for extent in extents_of(runs, member.block_size, member.size):
                     if output is not None:
+                        self._job.pace("iops", 1)
                         output.zero(*extent)
                     self._job.count(zeroed=extent.length)
 
@@ -134,8 +136,11 @@ class MemberRestore:
             job.count(written=sum(extent.length for extent in extents))
             return
 
+        output = ThrottledTarget(volume, job)
+
         def write(data: memoryview, offset: int) -> None:
-            volume.write(data, offset)
+            with job.measure("write", len(data)):
+                output.write(data, offset)
             job.count(written=len(data))
             job.advance(len(data) if advance else 0)
 

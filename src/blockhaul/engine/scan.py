@@ -1,7 +1,6 @@
 """Reading planned leaves on all workers. Each reads ahead, and drops zeros before any hashing."""
 
 import contextlib
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -13,39 +12,61 @@ from blockhaul.runtime.budget import READ_SIZE, READS_AHEAD
 from blockhaul.runtime.buffers import KIB, MIB, BufferPool, is_zero
 from blockhaul.runtime.job import Job
 from blockhaul.runtime.pool import Pool
+from blockhaul.runtime.stopwatch import Stopwatch
 from blockhaul.volumes.base import Volume
+from blockhaul.volumes.throttled import ThrottledVolume
 
 _Result = TypeVar("_Result")
 
 Blocks = Iterator[tuple[int, memoryview]]
 """Blocks that are not zero, by number. Each view is valid until the next is asked for."""
-_Pieces = Iterator[tuple[range, memoryview]]
+Pieces = Iterator[tuple[range, memoryview]]
+"""Runs of blocks as they were read. Each view is valid until the next is asked for."""
+
+RING_SIZE = READS_AHEAD * READ_SIZE
 
 # A unit is one worker's task. Sparse leaves are grouped, so that their reads overlap and a small
 # backup fills one pack, not one for each worker.
 _UNIT_SIZE = 32 * MIB
 _UNIT_LEAVES = 64
 _MOST_READS_AHEAD = 16  # of small ones; large ones fill the ring first
-_INSTANT_READ_SIZE = 256 * KIB  # stays in the CPU's cache until it is sealed
+INSTANT_READ_SIZE = 256 * KIB  # stays in the CPU's cache until it is sealed
 
 
-@contextlib.contextmanager
 def scan(
     job: Job,
     volume: Volume,
     block_size: int,
     leaves: Iterable[Leaf],
     work: Callable[[list[Leaf], Blocks], _Result],
-) -> Iterator[Iterator[_Result]]:
+) -> contextlib.AbstractContextManager[Iterator[_Result]]:
     """The results of `work` on each unit, in order."""
-    workers = job.budget.workers
-    rings = BufferPool(READS_AHEAD * READ_SIZE, workers)
+
+    def on_blocks(unit: list[Leaf], pieces: Pieces) -> _Result:
+        return work(unit, blocks_of(job, pieces, block_size))
+
+    rings = BufferPool(RING_SIZE, job.budget.workers)
+    return scan_pieces(job, volume, block_size, leaves, on_blocks, rings)
+
+
+@contextlib.contextmanager
+def scan_pieces(
+    job: Job,
+    volume: Volume,
+    block_size: int,
+    leaves: Iterable[Leaf],
+    work: Callable[[list[Leaf], Pieces], _Result],
+    rings: BufferPool,
+    instant_size: int = INSTANT_READ_SIZE,
+) -> Iterator[Iterator[_Result]]:
+    """As `scan`, with the reads as they come: `instant_size` at a time of what is in memory."""
+    workers, volume = job.budget.workers, ThrottledVolume(volume, job)
 
     def run_unit(unit: list[Leaf]) -> _Result:
-        with rings.borrow() as ring:
+        with rings.borrow() as ring, job.span("unit", leaf=unit[0].number):
             runs = (run for leaf in unit for run in leaf.reads)
-            pieces = _Reader(volume, block_size, ring, readers).pieces(runs)
-            return work(unit, _blocks(job, pieces, block_size))
+            pieces = _Reader(volume, block_size, ring, readers).pieces(runs, instant_size)
+            return work(unit, _counted(job, pieces))
 
     with (
         Pool(job, workers * _MOST_READS_AHEAD, "read") as readers,
@@ -64,12 +85,12 @@ class _Reader:
         self._threads = threads
         self._pending: deque[tuple[range, range, Future[None]]] = deque()  # blocks, place, read
 
-    def pieces(self, runs: Iterable[range]) -> _Pieces:
+    def pieces(self, runs: Iterable[range], instant_size: int) -> Pieces:
         block_size = self._block_size
         for run in runs:
             if read := self._volume.instant_reader(run.start * block_size, self._length(run)):
                 yield from self._drain()
-                for piece in cut([run], max(1, _INSTANT_READ_SIZE // block_size)):
+                for piece in cut([run], max(1, instant_size // block_size)):
                     data = self._ring[: self._length(piece)]
                     read(data, piece.start * block_size)
                     yield piece, data
@@ -99,17 +120,34 @@ class _Reader:
         reading.result()
         return piece, self._ring[place.start : place.stop]
 
-    def _drain(self) -> _Pieces:
+    def _drain(self) -> Pieces:
         while self._pending:
             yield self._oldest()
 
 
-def _blocks(job: Job, pieces: _Pieces, block_size: int) -> Blocks:
-    waited, total, reported, zeros = 0.0, 0, 0, 0
-    asked = time.perf_counter()
+def _counted(job: Job, pieces: Pieces) -> Pieces:
+    watch, unreported = Stopwatch(job), 0
+
+    def report() -> None:
+        watch.report()
+        job.count(read=unreported)
+        job.advance(unreported)
+
+    for piece in pieces:
+        size = len(piece[1])
+        watch.lap("read", size)
+        unreported += size
+        yield piece
+        if unreported >= READ_SIZE or watch.is_due:
+            report()
+            unreported = 0
+        watch.skip()
+    report()
+
+
+def blocks_of(job: Job, pieces: Pieces, block_size: int) -> Blocks:
+    zeros = 0
     for run, data in pieces:
-        waited += time.perf_counter() - asked
-        total += len(data)
         if is_zero(data):
             zeros += len(data)
         elif len(run) == 1:
@@ -121,13 +159,7 @@ def _blocks(job: Job, pieces: _Pieces, block_size: int) -> Blocks:
                     zeros += len(block)
                 else:
                     yield number, block
-        if total - reported >= READ_SIZE:
-            job.advance(total - reported)
-            reported = total
-        asked = time.perf_counter()
-    job.advance(total - reported)
-    job.count(read=total, zero=zeros)
-    job.spend({"read": waited})
+    job.count(zero=zeros)
 
 
 def _units(leaves: Iterable[Leaf], block_size: int) -> Iterator[list[Leaf]]:

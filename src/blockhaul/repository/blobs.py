@@ -44,6 +44,10 @@ def hash_blob(key: bytes, plain: Bytes) -> BlobId:
     return BlobId(blake3(plain, key=key).digest())
 
 
+def blob_nonce(prefix: bytes, ordinal: int) -> bytes:
+    return prefix + ordinal.to_bytes(4)
+
+
 def seal_blob(
     cipher: AESGCM, nonce: bytes, blob_id: BlobId, codec: bytes, payload: Bytes, out: memoryview
 ) -> None:

@@ -93,6 +93,7 @@ class SnapshotVolume(Volume):
         self._map = volume_map
         self._blocks = BlockReader(repo)
         self.size = volume_map.member.size
+        self.least_read = volume_map.block_size
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         if offset < 0 or offset + len(buffer) > self.size:

@@ -9,7 +9,8 @@ from typing import Literal
 import zstandard
 
 from blockhaul.repository.blobs import RAW, ZSTD
-from blockhaul.runtime.buffers import Bytes
+from blockhaul.repository.config import MAX_BLOCK_SIZE
+from blockhaul.runtime.buffers import KIB, Bytes
 from blockhaul.runtime.errors import UsageError
 
 Level = Literal["off"] | int
@@ -17,6 +18,9 @@ Compression = Literal["auto"] | Level
 
 AUTO_LEVEL = 1
 MIN_LEVEL, MAX_LEVEL = -7, 19
+
+_LARGE_BLOCK = 256 * KIB
+_MOST_TABLE_LOG = 19
 
 _SLICES = 16
 _SLICE_SIZE = 256
@@ -41,7 +45,7 @@ class Compressor(threading.local):
 
     def __init__(self, setting: Compression = "auto") -> None:
         self._default = starting_level(setting)
-        self._level: Level = AUTO_LEVEL
+        self._made_for = AUTO_LEVEL, False
         self._zstd = self._sampler = zstandard.ZstdCompressor(AUTO_LEVEL)
         self._failures = 0
 
@@ -50,15 +54,28 @@ class Compressor(threading.local):
         level = level or self._default
         if level == "off":
             return RAW, plain
-        if level != self._level:
-            self._level, self._zstd = level, zstandard.ZstdCompressor(level)
-        if self._failures % _FULL_TRY_EVERY == 0 or self._looks_compressible(plain):
-            packed = self._zstd.compress(plain)
-            if _pays(len(packed), len(plain)):
-                self._failures = 0
-                return ZSTD, packed
+        if self._failures and not self._may_shrink(plain, level):
+            self._failures += 1
+            return RAW, plain
+        packed = self._context(level, len(plain)).compress(plain)
+        if _pays(len(packed), len(plain)):
+            self._failures = 0
+            return ZSTD, packed
         self._failures += 1
         return RAW, plain
+
+    def _context(self, level: int, size: int) -> zstandard.ZstdCompressor:
+        if level == AUTO_LEVEL:
+            return self._sampler
+        wanted = level, size > _LARGE_BLOCK
+        if wanted != self._made_for:
+            self._made_for, self._zstd = wanted, _context_within_memory(*wanted)
+        return self._zstd
+
+    def _may_shrink(self, plain: Bytes, level: int) -> bool:
+        if self._failures % _FULL_TRY_EVERY:
+            return self._looks_compressible(plain)
+        return level <= AUTO_LEVEL or _pays(len(self._sampler.compress(plain)), len(plain))
 
     def _looks_compressible(self, plain: Bytes) -> bool:
         stride = len(plain) // _SLICES
@@ -66,6 +83,16 @@ class Compressor(threading.local):
             return True
         sample = b"".join(_slices(stride).unpack_from(plain))
         return _pays(len(self._sampler.compress(sample)), len(sample))
+
+
+def _context_within_memory(level: int, is_large: bool) -> zstandard.ZstdCompressor:
+    """zstd sizes its tables by the input, up to 48 MiB. These never pass 4 MiB."""
+    if not is_large:
+        return zstandard.ZstdCompressor(level)
+    usual = zstandard.ZstdCompressionParameters.from_level(level, source_size=MAX_BLOCK_SIZE)
+    logs = {name: min(getattr(usual, name), _MOST_TABLE_LOG) for name in ("hash_log", "chain_log")}
+    capped = zstandard.ZstdCompressionParameters.from_level(level, MAX_BLOCK_SIZE, **logs)
+    return zstandard.ZstdCompressor(compression_params=capped)
 
 
 @functools.lru_cache(16)

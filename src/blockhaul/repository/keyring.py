@@ -47,24 +47,28 @@ class Keyring(msgspec.Struct, frozen=True):
     def hash_key(self, kind: str) -> bytes:
         return derive(f"{kind} id", self.id_key)
 
-    def new_pack(self, area: str) -> tuple[PackId, AESGCM]:
+    def new_pack(self, area: str) -> tuple[PackId, bytes]:
+        """Its id and its key."""
         if area == META:
             pack = PackId(os.urandom(32))
-            return pack, self.pack_cipher(area, pack)
+            return pack, self._meta_key(pack)
         ephemeral = X25519PrivateKey.generate()
         pack = PackId(ephemeral.public_key().public_bytes_raw())
         shared = ephemeral.exchange(X25519PublicKey.from_public_bytes(self.data_public))
-        return pack, self._data_cipher(pack, shared)
+        return pack, self._data_key(pack, shared)
 
     def pack_cipher(self, area: str, pack: PackId) -> AESGCM:
         if area == META:
-            return AESGCM(derive("meta pack key", self.metadata_key + pack))
+            return AESGCM(self._meta_key(pack))
         private = X25519PrivateKey.from_private_bytes(self.require_reading("read data"))
         try:
             shared = private.exchange(X25519PublicKey.from_public_bytes(pack))
         except ValueError:
             raise DamageError(f"{pack.hex()} is not the id of a data pack") from None
-        return self._data_cipher(pack, shared)
+        return AESGCM(self._data_key(pack, shared))
 
-    def _data_cipher(self, pack: PackId, shared: bytes) -> AESGCM:
-        return AESGCM(derive("data pack key", self.metadata_key + pack + shared))
+    def _meta_key(self, pack: PackId) -> bytes:
+        return derive("meta pack key", self.metadata_key + pack)
+
+    def _data_key(self, pack: PackId, shared: bytes) -> bytes:
+        return derive("data pack key", self.metadata_key + pack + shared)

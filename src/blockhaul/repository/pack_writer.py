@@ -6,8 +6,11 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
-from blockhaul.repository.blobs import BLOB_OVERHEAD, BlobId, Ref, seal_blob
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from blockhaul.repository.blobs import BLOB_OVERHEAD, BlobId, Ref, blob_nonce, seal_blob
 from blockhaul.repository.keyring import DATA
+from blockhaul.repository.pack_pace import PackPace
 from blockhaul.repository.packs import (
     BLOCK,
     NODE,
@@ -25,16 +28,35 @@ _MOST_BLOBS = 4096  # keeps tables small, and tiny blobs from waiting long to be
 
 
 class OpenPack:
-    def __init__(self, repo: Repo, area: str, buffer: memoryview) -> None:
-        self.id, self.cipher = repo.keyring.new_pack(area)
+    def __init__(self, repo: Repo, area: str, buffer: memoryview, pace: PackPace | None) -> None:
+        self.id, self.key = repo.keyring.new_pack(area)
+        self.cipher = AESGCM(self.key)
         self.buffer = buffer
         self.refs: list[Ref] = []
         self.used = 0
         self.nonce_prefix = os.urandom(8)
+        self._pace = pace
+        self._size = pace.pack_size if pace else len(buffer)
+
+    def room_for(self, count: int) -> tuple[int, int]:
+        """How many of `count` more blobs it can list, and how many bytes they may then take."""
+        count = min(count, _MOST_BLOBS - len(self.refs))
+        table = (len(self.refs) + count) * TABLE_ENTRY_SIZE + TABLE_OVERHEAD
+        return count, self._size - self.used - table
 
     def has_room(self, length: int) -> bool:
-        table = (len(self.refs) + 1) * TABLE_ENTRY_SIZE + TABLE_OVERHEAD
-        return self.used + length + table <= len(self.buffer) and len(self.refs) < _MOST_BLOBS
+        count, room = self.room_for(1)
+        if length > room and self._pace and self._size < (size := self._pace.pack_size):
+            room, self._size = room + size - self._size, size  # the link has proved faster
+        return count > 0 and length <= room
+
+    def next_ref(self, blob_id: BlobId, length: int) -> Ref:
+        return Ref(blob_id, self.id, len(self.refs), self.used, length)
+
+    def append(self, ref: Ref) -> None:
+        """Its blob has been sealed into the buffer."""
+        self.refs.append(ref)
+        self.used += ref.length
 
 
 class PackWriter:
@@ -47,7 +69,9 @@ class PackWriter:
         buffers: BufferPool,
         uploads: Pool,
         on_durable: Callable[[list[Ref]], None] | None = None,
+        pace: PackPace | None = None,
     ) -> None:
+        self._pace = pace
         self._repo = repo
         self._area = area
         self._buffers = buffers
@@ -76,20 +100,26 @@ class PackWriter:
         self.flush()
         for upload in self._in_flight.copy():
             upload.result()
+        if self._pace:
+            self._pace.note_idle()
 
     def open_pack(self) -> OpenPack:
+        if self._pace:
+            self._pace.wait_for_room()
         buffer = self._buffers.take()
         try:
             self._repo.job.check()
         except BaseException:
             self._buffers.give(buffer)  # others may be waiting to learn the same
             raise
-        return OpenPack(self._repo, self._area, buffer)
+        return OpenPack(self._repo, self._area, buffer, self._pace)
 
     def close_pack(self, pack: OpenPack) -> None:
         if not pack.refs:
             self._buffers.give(pack.buffer)
             return
+        if self._pace:
+            self._pace.note_closed(pack.used)
         upload = self._uploads.submit(self._upload, pack)
         self._in_flight.add(upload)
         upload.add_done_callback(self._forget_if_durable)
@@ -109,6 +139,8 @@ class PackWriter:
             self._repo.write_new(name, pack.buffer[:size])
         finally:
             self._buffers.give(pack.buffer)
+            if self._pace:
+                self._pace.note_ended()
         if self._on_durable:
             self._on_durable(pack.refs)
 
@@ -131,21 +163,24 @@ class Lane:
         `claim` is offered the place, and returns another if some other thread came first.
         """
         length = len(payload) + BLOB_OVERHEAD
-        pack = self._pack
-        if pack is None or not pack.has_room(length):
-            self.close()
-            start = time.perf_counter()
-            pack = self._pack = self._writer.open_pack()
-            self.waited += time.perf_counter() - start
-        ref = Ref(blob_id, pack.id, len(pack.refs), pack.used, length)
+        pack = self.pack_for(length)
+        ref = pack.next_ref(blob_id, length)
         if claim and (first := claim(blob_id, ref)) is not ref:
             return first, False
-        nonce = pack.nonce_prefix + ref.ordinal.to_bytes(4)
+        nonce = blob_nonce(pack.nonce_prefix, ref.ordinal)
         out = pack.buffer[pack.used : pack.used + length]
         seal_blob(pack.cipher, nonce, blob_id, codec, payload, out)
-        pack.refs.append(ref)
-        pack.used += length
+        pack.append(ref)
         return ref, True
+
+    def pack_for(self, length: int) -> OpenPack:
+        """The open pack, or a new one if that has no room. An empty buffer holds any blob."""
+        if self._pack is None or not self._pack.has_room(length):
+            self.close()
+            start = time.perf_counter()
+            self._pack = self._writer.open_pack()
+            self.waited += time.perf_counter() - start
+        return self._pack
 
     def close(self) -> None:
         if self._pack is not None:

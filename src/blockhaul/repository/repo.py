@@ -36,9 +36,11 @@ from blockhaul.runtime.errors import (
 )
 from blockhaul.runtime.job import Job
 from blockhaul.stores.base import Placement, Store
+from blockhaul.stores.congestion import CongestionStore, Link
 from blockhaul.stores.metered import MeteredStore
 from blockhaul.stores.probe import PROBE_PREFIX, probe
 from blockhaul.stores.retrying import RetryingStore, RetryPolicy
+from blockhaul.stores.throttled import ThrottledStore
 
 
 class Repo:
@@ -50,9 +52,11 @@ class Repo:
         config: Config,
         key_id: str,
         keyring: Keyring,
+        link: Link | None = None,
     ) -> None:
         self.backend = backend
-        self.store = _wrap(backend, job, retry, reached=True)
+        self.link = link or Link()
+        self.store = _wrap(backend, job, retry, reached=True, link=self.link)
         self.job = job
         self.config = config
         self.key_id = key_id
@@ -61,9 +65,8 @@ class Repo:
         self._retry = retry
 
     def for_job(self, job: Job, retry: RetryPolicy | None = None) -> Self:
-        return type(self)(
-            self.backend, retry or self._retry, job, self.config, self.key_id, self.keyring
-        )
+        unlocked = self.config, self.key_id, self.keyring
+        return type(self)(self.backend, retry or self._retry, job, *unlocked, self.link)
 
     @property
     def owner(self) -> str:
@@ -185,8 +188,11 @@ def _past(backend: Store, retry: RetryPolicy, job: Job, moment: float) -> Store:
     return backend.as_of(moment)
 
 
-def _wrap(backend: Store, job: Job, retry: RetryPolicy, *, reached: bool) -> Store:
-    return RetryingStore(MeteredStore(backend, job), job, retry, reached=reached)
+def _wrap(
+    backend: Store, job: Job, retry: RetryPolicy, *, reached: bool, link: Link | None = None
+) -> Store:
+    attempts = ThrottledStore(CongestionStore(MeteredStore(backend, job), job, link or Link()), job)
+    return RetryingStore(attempts, job, retry, reached=reached)
 
 
 def _claim(store: Store, name: str, data: bytes) -> bool:

@@ -1,10 +1,14 @@
 """What a job may use, and the one place where that memory is shared out."""
 
-import os
+import math
+import sys
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from blockhaul.runtime.buffers import MIB
 from blockhaul.runtime.errors import UsageError
+from blockhaul.runtime.limits import LEAST_CPUS, Limits
+from blockhaul.runtime.machine import available_cpus, memory_limit, physical_memory
 
 MIN_MEMORY = 128 * MIB
 MAX_CPUS = 1024
@@ -14,28 +18,34 @@ READ_SIZE = 2 * MIB
 READS_AHEAD = 4
 FETCH_SIZE = 4 * MIB
 
-
-def _available_cpus() -> int:
-    return len(os.sched_getaffinity(0))
+_MOST_THREADS = 8  # workers that one interpreter feeds before they queue for its lock
+_THREADS_PER_PROCESS = 4
+_PROCESS_MEMORY = 24 * MIB
 
 
 @dataclass(frozen=True)
 class Budget:
-    """The cores and the bytes of memory for a job.
+    """The cores, the bytes of memory and the rates for a job.
 
-    `memory` is by default 256 MiB, and 64 MiB more for each core past the second, up to a
-    quarter of the machine's. `index_memory` is the part of it for the dedupe index. With
-    `shared_by`, that many jobs run side by side within it.
+    `cpus` may be a fraction, and is by default what the affinity and the cgroup quota allow.
+    `memory` is by default 256 MiB, and 64 MiB more for each core past the second, up to a quarter
+    of the machine's and three quarters of the cgroup's. `index_memory` is the part of it for the
+    dedupe index. With `shared_by`, that many jobs run side by side within it. `processes` is how
+    many a backup's workers are spread over; by default, as many as the GIL calls for.
     """
 
-    cpus: int = field(default_factory=_available_cpus)
+    cpus: float = field(default_factory=available_cpus)
     memory: int | None = None
     index_memory: int | None = None
     shared_by: int = 1
+    limits: Limits = field(default_factory=Limits, compare=False)
+    processes: int | None = None
 
     def __post_init__(self) -> None:
-        if not 1 <= self.cpus <= MAX_CPUS:
-            raise UsageError(f"the number of CPUs must be 1 to {MAX_CPUS}, not {self.cpus}")
+        if not LEAST_CPUS <= self.cpus <= MAX_CPUS:
+            raise UsageError(
+                f"the number of CPUs must be {LEAST_CPUS} to {MAX_CPUS}, not {self.cpus:g}"
+            )
         if self.total < MIN_MEMORY:
             raise UsageError(f"a job needs at least {MIN_MEMORY // MIB} MiB of memory; give more")
         if not 0 <= self._all_index_bytes <= self.total // 8:
@@ -46,13 +56,25 @@ class Budget:
                 f"{self.total // MIB} MiB of memory can run 1 to {most} jobs at once, not "
                 f"{self.shared_by}; give fewer, or 32 MiB more memory for each further one"
             )
+        if self.processes is not None and not 1 <= self.processes <= self._most_processes:
+            raise UsageError(
+                f"{self.cpus:g} cores and {self.total // MIB} MiB of memory can feed 1 to "
+                f"{self._most_processes} processes a job, not {self.processes}; give fewer, "
+                "or a core and 64 MiB for each"
+            )
 
-    @property
+    @cached_property
     def total(self) -> int:
         if self.memory is not None:
             return self.memory
-        machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return max(256 * MIB, min((128 + 64 * self.cpus) * MIB, machine // 4))
+        wanted = max(256 * MIB, min((128 + 64 * self.cores) * MIB, physical_memory() // 4))
+        limit = memory_limit()
+        return wanted if limit is None else max(MIN_MEMORY, min(wanted, limit * 3 // 4))
+
+    @property
+    def cores(self) -> int:
+        """How many threads may compute at once."""
+        return math.ceil(self.cpus)
 
     @property
     def _all_index_bytes(self) -> int:
@@ -63,18 +85,38 @@ class Budget:
         return self._all_index_bytes // self.shared_by
 
     @property
-    def _buffer_bytes(self) -> int:
-        return self._all_buffer_bytes // self.shared_by
-
-    @property
     def _all_buffer_bytes(self) -> int:
         # The rest is the interpreter, its libraries, the maps at work and the dedupe tables.
         return self.total - 64 * MIB - self.total * 5 // 32 - self._all_index_bytes
 
     @property
+    def _job_cores(self) -> int:
+        return -(-self.cores // self.shared_by)
+
+    @property
+    def _most_processes(self) -> int:
+        room = self._all_buffer_bytes // self.shared_by // (_PROCESS_MEMORY + _LEAST_BUFFERS)
+        return max(1, min(self._job_cores, room))
+
+    @property
+    def child_processes(self) -> int:
+        """Those that take over a backup's hashing, compressing and sealing. May be 0."""
+        count = self.processes
+        if count is None:
+            has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
+            is_needed = has_gil and self.cores > _MOST_THREADS
+            wanted = max(2, -(-self._job_cores // _THREADS_PER_PROCESS)) if is_needed else 1
+            count = min(wanted, self._most_processes)
+        return count if count > 1 else 0
+
+    @property
+    def _buffer_bytes(self) -> int:
+        return self._all_buffer_bytes // self.shared_by - self.child_processes * _PROCESS_MEMORY
+
+    @property
     def workers(self) -> int:
         """Threads that hash, compress and seal. Each has its reads ahead and an open pack."""
-        return max(1, min(-(-self.cpus // self.shared_by), self._buffer_bytes // (16 * MIB)))
+        return max(1, min(self._job_cores, self._buffer_bytes // (16 * MIB)))
 
     @property
     def _pack_bytes(self) -> int:

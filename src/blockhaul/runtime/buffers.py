@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 Bytes = bytes | bytearray | memoryview
 
@@ -50,8 +50,9 @@ def fill_zeros(view: memoryview) -> None:
 class BufferPool:
     """At most `count` buffers of one size. `take` waits for one to be given back."""
 
-    def __init__(self, size: int, count: int) -> None:
+    def __init__(self, size: int, count: int, make: Callable[[int], memoryview] = allocate) -> None:
         self.size = size
+        self._make = make
         self._free: list[memoryview] = []
         self._permits = threading.Semaphore(count)
 
@@ -60,7 +61,7 @@ class BufferPool:
         try:
             return self._free.pop()  # the last one used is the likeliest to be in a CPU cache
         except IndexError:
-            return allocate(self.size)
+            return self._make(self.size)
 
     def give(self, buffer: memoryview) -> None:
         self._free.append(buffer)

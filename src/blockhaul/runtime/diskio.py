@@ -17,7 +17,7 @@ from blockhaul.runtime.buffers import KIB, Bytes, address_of
 
 # Direct I/O wants addresses, offsets and lengths in whole sectors. A page is a multiple of them.
 ALIGNMENT = mmap.PAGESIZE
-_SMALLEST_DIRECT_WRITE = 64 * KIB
+SMALLEST_DIRECT_WRITE = 64 * KIB
 FLOCK = struct.Struct("hhqqi4x")  # fcntl's struct flock: type, whence, start, length, pid
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -85,7 +85,7 @@ class DiskFile:
     def write(self, data: Bytes, offset: int) -> None:
         view = memoryview(data)
         done = 0
-        if len(view) >= _SMALLEST_DIRECT_WRITE and (direct := self._direct_length(view, offset)):
+        if len(view) >= SMALLEST_DIRECT_WRITE and (direct := self._direct_length(view, offset)):
             try:
                 done = os.pwrite(self._direct_fd, view[:direct], offset)
             except OSError as error:

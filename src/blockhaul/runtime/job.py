@@ -7,8 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from blockhaul.runtime import cpu_clock
 from blockhaul.runtime.budget import Budget
 from blockhaul.runtime.errors import CancelledError
+from blockhaul.runtime.limits import Resource
+from blockhaul.runtime.machine import core_count
 from blockhaul.runtime.meter import Meter
 
 _PROGRESS_INTERVAL = 0.1
@@ -68,6 +71,8 @@ class Job:
         self._observer = observer or Observer()
         self.meters = tuple(dict.fromkeys([*meters, *self._observer.meters]))
         self.wants_cpu_times = bool(self.meters)  # those clocks are system calls
+        self._core_count = core_count()
+        cpu_clock.clock.start()
         self._lock = threading.Lock()
         self._started = time.perf_counter()
         self._stopped = threading.Event()
@@ -184,8 +189,30 @@ class Job:
         with self._lock:
             self._total += more
 
+    @property
+    def cpus(self) -> float:
+        """What the job may use now."""
+        return self.budget.limits.cpus or self.budget.cpus
+
+    def pace(self, resource: Resource, amount: float) -> None:
+        """Wait until the limit on a resource allows this much more."""
+        if self._rate(resource):
+            pacer = self.budget.limits.pacers[resource]
+            pacer.take(amount, self, lambda: self._rate(resource), self.check)
+
+    def pace_cpu(self) -> None:
+        """Pay for the CPU time used since the last call."""
+        self.pace("cpus", cpu_clock.clock.lap())
+
+    def _rate(self, resource: Resource) -> float | None:
+        if resource == "cpus":
+            return self.cpus if self.cpus < self._core_count else None
+        rate: float | None = getattr(self.budget.limits, resource)
+        return rate
+
     def advance(self, done: int) -> None:
         self.check()
+        self.pace_cpu()
         with self._lock:
             self._done += done
             now = time.perf_counter()

@@ -7,6 +7,7 @@ from itertools import islice
 from types import TracebackType
 from typing import ParamSpec, Self, TypeVar
 
+from blockhaul.runtime import cpu_clock
 from blockhaul.runtime.job import Job
 
 _Item = TypeVar("_Item")
@@ -20,7 +21,7 @@ class Pool:
     def __init__(self, job: Job, threads: int, name: str) -> None:
         self._job = job
         self._threads = threads
-        self._executor = ThreadPoolExecutor(threads, f"blockhaul-{name}")
+        self._executor = ThreadPoolExecutor(threads, f"blockhaul-{name}", cpu_clock.clock.start)
 
     def __enter__(self) -> Self:
         return self
@@ -43,7 +44,9 @@ class Pool:
     ) -> Future[_Result]:
         def guarded() -> _Result:
             try:
-                return work(*args, **kwargs)
+                result = work(*args, **kwargs)
+                self._job.pace_cpu()
+                return result
             except BaseException as error:
                 self._job.fail(error)
                 raise

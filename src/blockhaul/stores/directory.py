@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from blockhaul.runtime.buffers import Bytes
-from blockhaul.runtime.diskio import DiskFile, sync_directory
+from blockhaul.runtime.diskio import SMALLEST_DIRECT_WRITE, DiskFile, sync_directory
 from blockhaul.runtime.errors import (
     DeniedError,
     ObjectExistsError,
@@ -19,6 +19,7 @@ from blockhaul.runtime.errors import (
 )
 from blockhaul.runtime.newfile import TEMPORARY_PREFIX, NewFile
 from blockhaul.stores.base import ObjectInfo, Page, Placement, Store, check_size
+from blockhaul.stores.throttled import portions
 
 _NEXT_STEPS = {
     errno.ENOSPC: "free some space there and try again; earlier snapshots are whole",
@@ -58,7 +59,8 @@ class DirectoryStore(Store):
                 try:
                     if _is_passing(name):
                         self._durable_directories.discard(path.parent)
-                    return self._write(name, data, if_absent)
+                    self._write(name, data, if_absent)
+                    break
                 except FileNotFoundError:  # a delete took the empty directory away
                     if not attempts_left:
                         raise
@@ -67,7 +69,10 @@ class DirectoryStore(Store):
         path = self._root / name
         self._make_directory(path.parent)
         with NewFile(path, 0o666) as new:
-            new.file.write(data, 0)
+            written = 0
+            for piece in portions(data, SMALLEST_DIRECT_WRITE):
+                new.file.write(piece, written)
+                written += len(piece)
             try:
                 new.publish(replace=not if_absent)
             except FileExistsError:

@@ -31,6 +31,9 @@ class Volume(ABC):
     holes_are_certain: bool = False
     """Whether `extents` and `read_into` cannot disagree, so that even a check may skip holes."""
 
+    least_read: int = 4096
+    """A rate limit cuts reads no shorter than this power of two."""
+
     @abstractmethod
     def read_into(self, buffer: memoryview, offset: int) -> None:
         """Fill all of `buffer`, which lies within the volume, or raise VolumeError."""
@@ -69,6 +72,7 @@ class ResizedVolume(Volume):
         self._inner = inner
         self.size = size
         self.holes_are_certain = inner.holes_are_certain
+        self.least_read = inner.least_read
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         if real := self._real_length(offset, len(buffer)):

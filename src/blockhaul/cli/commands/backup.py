@@ -94,7 +94,8 @@ def backup_document(result: BackupResult) -> Document:
     for member in document["members"]:
         member["tracking"] = result.tracking[member["name"]]
     sizes = "bytes_read bytes_skipped bytes_zero bytes_new bytes_renewed bytes_uploaded"
-    return document | fields_of(result, f"{sizes} resumed stages bottleneck") | costs_of(result)
+    rest = fields_of(result, f"{sizes} resumed stages bottleneck levels")
+    return document | rest | costs_of(result)
 
 
 def _each_document(outcomes: Sequence[Outcome]) -> Document:

@@ -14,7 +14,7 @@ from blockhaul.runtime.job import Job
 from blockhaul.runtime.pool import Pool
 from blockhaul.volumes.base import Extent, Volume
 from blockhaul.volumes.source import Request, Source
-from blockhaul.volumes.throttled import throttled
+from blockhaul.volumes.throttled import ThrottledVolume
 
 _STRIPES = 64
 _WINDOW = 4 * MIB  # read in order, before the next stripe has its turn
@@ -93,7 +93,7 @@ class _Reading:
         self.total = self.zeros = self.skipped = 0
         self.sample: list[bytes] = []
         self._job, self._block_size, self._skip_cached = job, block_size, skip_cached
-        self._limited = {volume: throttled(volume, job) for volume in volumes}
+        self._limited = {volume: ThrottledVolume(volume, job) for volume in volumes}
         self._read_size, self._quick = _FIRST_READ_SIZE, seconds / 8
         self._seen, self._random = 0, random.Random(0)
         self._counting, self._planning = threading.Lock(), threading.Lock()

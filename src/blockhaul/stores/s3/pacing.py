@@ -16,6 +16,7 @@ from typing import Any
 
 from blockhaul.runtime.buffers import KIB, Bytes
 from blockhaul.runtime.errors import CancelledError
+from blockhaul.stores.throttled import portions
 
 MIN_RATE = KIB  # bytes a second
 _SLACK = 4  # how many time-outs a transfer may fall behind that rate
@@ -34,9 +35,14 @@ class PacedSocket(io.RawIOBase):
         sock.settimeout(min(timeout / 4, 0.5))  # how often a wait looks up
 
     def send_all(self, data: Bytes) -> None:
-        view = memoryview(data)
-        while view:
-            view = view[self._transfer(self._socket.send, view) :]
+        asked = time.monotonic()
+        for view in portions(data, 256):
+            held_back = time.monotonic() - asked  # by our own limit, which is no fault of the link
+            self._moved_at += held_back
+            self._too_slow_at += held_back
+            while view:
+                view = view[self._transfer(self._socket.send, view) :]
+            asked = time.monotonic()
 
     def makefile(self, mode: str) -> io.BufferedReader:
         """For HTTPResponse. Large reads bypass the reader's buffer."""

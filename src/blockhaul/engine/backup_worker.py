@@ -1,0 +1,132 @@
+"""Storing the blocks of a unit: the hot path.
+
+A worker carries each block through hash, dedupe, compress and seal while it is in its cache, in
+calls that release the GIL.
+"""
+
+from blockhaul.engine.backup_run import Run
+from blockhaul.engine.leaves import Leaf
+from blockhaul.engine.levels import Tally
+from blockhaul.engine.scan import Pieces, blocks_of
+from blockhaul.engine.second_parents import SecondParents
+from blockhaul.repository.blobs import BlobId, Ref, hash_blob
+from blockhaul.repository.compression import Compressor
+from blockhaul.repository.map_reader import MapReader
+from blockhaul.repository.maps import FANOUT_BITS, SLOT_MASK, Children
+from blockhaul.repository.pack_writer import Lane
+from blockhaul.repository.snapshots import Member
+from blockhaul.runtime.stopwatch import Stopwatch
+
+_BUSY_STAGES = ("hash", "dedupe", "seal")
+
+
+class Worker:
+    """For one member. `store` is called from many threads."""
+
+    def __init__(self, run: Run, like: Member, parent: MapReader | None, *, inherit: bool) -> None:
+        self.run = run
+        self.dedupe = run.dedupe
+        self.inherit = inherit
+        self._block_size = like.block_size
+        first = parent.member if parent else None
+        self._others = SecondParents(run.repo, run.lease, run.dedupe, like, first)
+        self._trusts_parent = not run.options.rescan  # or else each of its packs is looked at
+        self._hash_key = run.repo.keyring.hash_key("block")
+        self._compressor = Compressor(run.options.compression)
+
+    def store(self, leaves: list[Leaf], pieces: Pieces) -> list[tuple[Leaf, Children]]:
+        if not self._trusts_parent:
+            olds = (ref for leaf in leaves for ref in leaf.old_children.values())
+            self.dedupe.check_packs({ref.pack for ref in olds})
+        with self.run.data.lane() as lane:
+            unit = Unit(self, leaves, lane)
+            self._store_pieces(unit, pieces)
+            unit.report()
+        return [(leaf, unit.news[leaf.number]) for leaf in leaves]
+
+    def _store_pieces(self, unit: "Unit", pieces: Pieces) -> None:
+        watch, claim = unit.watch, self.dedupe.run.setdefault
+        for number, block in blocks_of(self.run.repo.job, pieces, self._block_size):
+            size = len(block)
+            unit.tally.other_seconds += watch.skip()
+            block_id = hash_blob(self._hash_key, block)
+            watch.lap("hash", size)
+            is_known = unit.reuse(number, block_id)
+            watch.lap("dedupe", size)
+            if not is_known:
+                codec, payload = self._compressor.compress(block, unit.level)
+                watch.lap("compress", size)
+                ref, is_stored = unit.lane.add(block_id, codec, payload, claim)
+                unit.place(number, ref)
+                if is_stored:
+                    unit.note_stored(number, ref.id, size, len(payload))
+                watch.lap("seal", len(payload))
+            if watch.is_due:
+                unit.report()
+
+    def find(self, number: int, block_id: BlobId, old: Ref | None) -> Ref | None:
+        dedupe = self.dedupe
+        is_same = old and old.id == block_id and old not in self.run.damage
+        if old and is_same and (self._trusts_parent or dedupe.is_sound(old)):
+            return old
+        if ref := dedupe.run.get(block_id) or self._others.find(number, block_id):
+            return ref
+        if hit := dedupe.find_indexed(block_id):
+            ref, origin = hit
+            self._others.note_hit(origin)
+        return ref
+
+
+class Unit:
+    """One thread's leaves as they fill, and its account of the work."""
+
+    def __init__(self, worker: Worker, leaves: list[Leaf], lane: Lane) -> None:
+        self._worker = worker
+        self._run = worker.run
+        self._olds = {leaf.number: leaf.old_children for leaf in leaves}
+        self._to_renew = {number for leaf in leaves for number in leaf.renewed}
+        self._new_bytes = self._renewed_bytes = 0
+        self.news = {leaf.number: leaf.kept() if worker.inherit else {} for leaf in leaves}
+        self.lane = lane
+        self.watch = Stopwatch(self._run.repo.job)
+        self.level, self.tally = self._run.level.current, Tally()
+
+    def reuse(self, number: int, block_id: BlobId) -> bool:
+        """Place a block that is stored already. False if it is not, or is to be stored again."""
+        if number in self._to_renew and self._is_unchanged(number, block_id):
+            return False
+        old = self._olds[number >> FANOUT_BITS].get(number & SLOT_MASK)
+        if ref := self._worker.find(number, block_id, old):
+            self.place(number, ref)
+        return ref is not None
+
+    def place(self, number: int, ref: Ref) -> None:
+        self.news[number >> FANOUT_BITS][number & SLOT_MASK] = ref
+
+    def note_stored(self, number: int, block_id: BlobId, size: int, payload_size: int) -> None:
+        self.tally.note_blob(size, payload_size)
+        if number in self._to_renew and self._is_unchanged(number, block_id):
+            self._renewed_bytes += size
+        else:
+            self._new_bytes += size
+            self._worker.dedupe.note_new(size)
+
+    def report(self) -> None:
+        job, watch, tally = self._run.repo.job, self.watch, self.tally
+        waited, self.lane.waited = self.lane.waited, 0.0
+        watch.add("seal", -waited)
+        watch.add("upload", waited)
+        tally.compress_seconds = watch.seconds["compress"]
+        tally.other_seconds += sum(watch.seconds[stage] for stage in _BUSY_STAGES)
+        self._run.level.note(self.level, tally)
+        self.level, self.tally = self._run.level.current, Tally()
+        job.count(new=self._new_bytes, renewed=self._renewed_bytes)
+        self._new_bytes = self._renewed_bytes = 0
+        watch.report()
+        job.check()
+        job.pace_cpu()
+        watch.skip()
+
+    def _is_unchanged(self, number: int, block_id: BlobId) -> bool:
+        old = self._olds[number >> FANOUT_BITS].get(number & SLOT_MASK)
+        return old is not None and old.id == block_id

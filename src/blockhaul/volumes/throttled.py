@@ -1,0 +1,66 @@
+"""A volume that keeps to a job's limits on reading and on operations, as they are at the time."""
+
+from collections.abc import Iterator
+
+from blockhaul.runtime.buffers import KIB
+from blockhaul.runtime.job import Job
+from blockhaul.runtime.limits import portion
+from blockhaul.volumes.base import Extent, Read, Volume, WritableVolume
+
+OPERATION_SIZE = 256 * KIB  # a cloud disk counts a longer transfer as several
+_SECONDS_AT_ONCE = 0.1
+
+
+class ThrottledVolume(Volume):
+    def __init__(self, inner: Volume, job: Job) -> None:
+        self._inner = inner
+        self._job = job
+        self._limits = job.budget.limits
+        self.size = inner.size
+        self.holes_are_certain = inner.holes_are_certain
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        done = 0
+        while done < len(buffer):
+            most = portion(self._limits.read, _SECONDS_AT_ONCE, 1)
+            piece = buffer[done:][: max(min(most, self._most_at_once()), self._inner.least_read)]
+            self._job.pace("read", len(piece))
+            self._job.pace("iops", _operations(piece))
+            self._inner.read_into(piece, offset + done)
+            done += len(piece)
+
+    def extents(self, offset: int, length: int) -> Iterator[Extent]:
+        return self._inner.extents(offset, length)
+
+    def data_size(self) -> int:
+        return self._inner.data_size()
+
+    def instant_reader(self, offset: int, length: int) -> Read | None:
+        is_limited = self._limits.read or self._limits.iops
+        return None if is_limited else self._inner.instant_reader(offset, length)
+
+    def _most_at_once(self) -> int:
+        return portion(self._limits.iops, _SECONDS_AT_ONCE, 1) * OPERATION_SIZE
+
+
+class ThrottledTarget(ThrottledVolume, WritableVolume):
+    _inner: WritableVolume
+
+    def write(self, data: memoryview, offset: int) -> None:
+        done = 0
+        while done < len(data):
+            piece = data[done:][: self._most_at_once()]
+            self._job.pace("iops", _operations(piece))
+            self._inner.write(piece, offset + done)
+            done += len(piece)
+
+    def zero(self, offset: int, length: int) -> None:
+        self._job.pace("iops", 1)
+        self._inner.zero(offset, length)
+
+    def flush(self) -> None:
+        self._inner.flush()
+
+
+def _operations(transfer: memoryview) -> int:
+    return -(-len(transfer) // OPERATION_SIZE)
