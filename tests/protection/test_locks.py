@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from datetime import datetime
 from email.utils import formatdate
 from pathlib import Path
 
@@ -9,6 +10,9 @@ import pytest
 
 from blockhaul import BlockhaulError
 from blockhaul.engine import protection
+from blockhaul.engine.prune import run
+from blockhaul.repository.leases import Lease
+from blockhaul.runtime.errors import StoreFullError
 from blockhaul.stores.s3.client import Client
 from tests.protection.site import DAY
 from tests.support.s3_proxy import S3Proxy
@@ -185,3 +189,63 @@ def test_a_locked_repository_that_was_copied_to_a_directory_still_works(site):
     outcome = site.run("verify")
     assert (outcome.status, "made with Object Lock" in outcome.err) == (0, True)
     assert site.restores(snapshot)
+
+
+def test_a_prune_that_only_waits_renews_all_but_what_is_dead_for_good(site, days_pass):
+    old = site.backup()
+    doomed = site.names("snapshots/") + site.names("data/") + site.names("meta/")
+    undecided = site.backup()
+    site.backup()
+    site.mark(old, "forgotten")
+    assert site.ok("prune", "--grace", "0")["deferred"]
+    site.mark(undecided, "forgotten")
+    needed = [n for n in site.names() if n.startswith(LOCKED) and n not in doomed]
+    with site.inside() as repo:
+        Lease(repo, "running").begin(lambda _: (None, time.time_ns()))
+
+    for days in (5, 10):  # the first prune makes the plan, and the second finds it open
+        days_pass(days)
+        assert site.ok("prune", "--grace", "0")["waiting_for"]
+        left = days_left(site)
+        assert {left[name] for name in needed} == {20 + days}
+        assert {left[name] for name in doomed} == {20}
+        assert protected_days(site) == 20 + days
+
+
+@pytest.mark.parametrize("cause", ["damage", "no put-if-absent", "no room"])
+def test_a_prune_that_refuses_renews_the_locks(site, days_pass, monkeypatch, cause):
+    def full(*_):
+        raise StoreFullError("the quota is used up")
+
+    site.backup()
+    if cause == "damage":
+        [pack] = site.versions("meta/")
+        version = site.at(pack["name"], VersionId=pack["VersionId"])
+        site.s3.delete_object(**version, BypassGovernanceRetention=True)
+    else:
+        monkeypatch.setattr(run, "probe", full if cause == "no room" else lambda store: False)
+    days_pass(5)
+    assert site.run("prune").status == (4 if cause == "damage" else 1)
+    assert list(days_left(site, "data/").values()) == [25]
+
+
+def test_snapshots_shows_until_when_each_is_protected(site, days_pass):
+    forgotten, _ = site.backup(), site.backup()
+    site.ok("forget", forgotten)
+    days_pass(5)
+    site.ok("prune")
+    [listed] = site.ok("snapshots")
+    until = datetime.fromisoformat(listed["protected_until"])
+    assert 0 <= min(site.locks("data/").values()) - until.timestamp() < 60
+    assert round((until.timestamp() - time.time()) / DAY) == 25
+    heading, row = site.run("snapshots").out.splitlines()
+    assert row[heading.index("PROTECTED UNTIL") :] == f"{until.astimezone():%Y-%m-%d %H:%M:%S}"
+    assert [each["protected_until"] for each in site.ok("snapshots", "--forgotten")] == [None]
+
+
+def test_snapshots_says_when_protection_has_lapsed(make_site):
+    site = make_site(lock=True)
+    site.init("2s")
+    site.backup()
+    time.sleep(2)
+    assert site.run("snapshots").out.endswith(" (lapsed)\n")

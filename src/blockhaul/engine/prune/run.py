@@ -12,11 +12,18 @@ from blockhaul.engine.prune.sweep import REASONS, Sweep, delete_in_place
 from blockhaul.engine.prune.verdict import judge
 from blockhaul.engine.prune.wait import RunningBackup, end_leases
 from blockhaul.repository.checks import tidy_checks
+from blockhaul.repository.keyring import PackId
 from blockhaul.repository.prunes import Look, Plan, look, record_name
 from blockhaul.repository.reach import Reach
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.reserve import keep_reserve, with_room
-from blockhaul.runtime.errors import BlockhaulError, DamageError, StoreError, StoreFullError
+from blockhaul.runtime.errors import (
+    BlockhaulError,
+    DamageError,
+    ObjectMissingError,
+    StoreError,
+    StoreFullError,
+)
 from blockhaul.runtime.job import Requests
 from blockhaul.stores.probe import probe, store_time
 
@@ -67,10 +74,12 @@ def prune(repo: Repo, options: PruneOptions) -> PruneResult:
     try:
         run.run()
     except DamageError:
-        extend_protection(repo, ())  # locks must not lapse while the damage waits for repair
+        _renew_locks(repo)  # locks must not lapse while the damage waits for repair
         raise
     except StoreFullError as error:
         if not options.exclusive:
+            with contextlib.suppress(StoreFullError):  # only its record needs room
+                _renew_locks(repo)
             raise StoreFullError(
                 f"{repo.store.location} is too full for a prune's records, which need about 1 MiB, "
                 "and 100 bytes for each snapshot and dead pack. Free that much, or stop all "
@@ -109,6 +118,7 @@ class _Prune:
     def run(self) -> None:
         repo = self._repo
         if not (with_room(repo, lambda: probe(repo.store)) or self._options.exclusive):
+            _renew_locks(repo)
             raise BlockhaulError(
                 f"{repo.store.location} ignores put-if-absent, so a prune is not safe beside other "
                 "commands there; stop all of them, and run `blockhaul prune --exclusive`"
@@ -165,6 +175,7 @@ class _Prune:
         if plan is None or (own and own[0] != number):  # another process has finished it
             return True
         if not self.reach_verdict(current, own[1] if own else None):
+            _renew_locks(repo)  # where backups never stop, this may be as far as prunes get
             return False
         current = self._look(current)
         if current.is_done or current.number != number or current.verdict is None:
@@ -234,6 +245,29 @@ class _Prune:
             requests=job.requests,
             warnings=job.warnings,
         )
+
+
+def _renew_locks(repo: Repo) -> None:
+    """For a prune that stops short of its verdict. What an open plan gives up may yet be needed."""
+    if repo.config.object_lock:
+        extend_protection(repo, _dead_for_good(repo))
+
+
+def _dead_for_good(repo: Repo) -> set[PackId]:
+    """By the newest verdict. If these were renewed too, they might never be deleted."""
+    current = look(repo)
+    number, verdict = current.verdict_number, current.verdict
+    if not number or verdict is None or verdict.spares_packs:
+        return set()
+    try:
+        plan = repo.read_record(record_name(number, "plan"), Plan)
+    except (DamageError, ObjectMissingError):
+        return set()
+    return {
+        pack
+        for pack, planned in plan.packs.items()
+        if not verdict.revived.get(pack, planned.live).ordinals
+    }
 
 
 @contextlib.contextmanager
