@@ -33,3 +33,19 @@ def test_only_data_goes_to_the_class_and_is_read_once_thawed(make_site, name, fr
         assert store.get(pack)
         with pytest.raises(ObjectMissingError):
             store.thaw("data/absent", 1, "bulk")
+
+
+def test_the_cost_of_an_archive_shows_its_minimum_period_and_each_tier(make_site):
+    site = make_site("moto")
+    site.ok("init", "--storage-class", "DEEP_ARCHIVE")
+    site.backup()
+    [pack] = site.versions("data/")
+    hot, cold = site.ok("stats", "--cost")["cost"]["classes"]
+    assert (hot["storage_class"], cold["storage_class"]) == ("STANDARD", "DEEP_ARCHIVE")
+    six_months = 6 * 0.00099 * (pack["Size"] + 32768) / 2**30
+    assert cold["committed"] == pytest.approx(six_months, rel=0.001)
+    shown = site.run("stats", "--cost").out
+    assert (
+        f"180 days; {pack['Size'] / 1024 + 32:.1f} KiB is younger, and owes 0.000002 more" in shown
+    )
+    assert "THAW STANDARD  THAW BULK" in shown

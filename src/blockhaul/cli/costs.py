@@ -110,4 +110,6 @@ def _money(amount: float) -> str:
     """Small amounts keep their digits, since they are paid thousands of times."""
     if amount >= 1 or amount == 0:
         return f"{amount:,.2f}"
-    return f"{amount:.4f}" if amount >= 0.0001 else "<0.0001"
+    if amount < 0.000001:
+        return "<0.000001"
+    return f"{amount:.4f}" if amount >= 0.001 else f"{amount:.6f}"

@@ -14,6 +14,7 @@ from blockhaul.repository.block_reader import block_spans, places_of
 from blockhaul.repository.keyring import DATA, PackId
 from blockhaul.repository.map_reader import MapReader, NodeReader
 from blockhaul.repository.packs import generations_in
+from blockhaul.repository.prunes import look
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import StoredSnapshot
 from blockhaul.runtime.buffers import KIB, MIB
@@ -28,7 +29,7 @@ _RECENT = 7  # snapshots, from which a backup is estimated
 _NAMES_AT_ONCE = 4
 # How backups and restores work by default.
 _DATA_PACK, _META_PACK, _WINDOW = 32 * MIB, 2 * MIB, 4096
-_BACKUP_OVERHEAD = 12  # puts and listings besides those of packs: lease, looks, index, snapshot
+_BACKUP_OVERHEAD = 8  # puts and listings besides those of packs: lease, looks, index, snapshot
 
 
 @dataclass(frozen=True)
@@ -137,8 +138,11 @@ def cost(repo: Repo, prices: Prices) -> Cost:
 
     with Pool(repo.job, _NAMES_AT_ONCE, "cost") as pool:
         restores = tuple(pool.map(restore, (history[-1][0] for history in histories)))
-    for error in damage:
-        repo.job.warn(f"{error}, so the costs are incomplete; run `blockhaul verify`")
+    if damage:
+        now = look(repo)
+        if not all(now.counts(each.key.id, each.key.number) for each in snapshots):
+            return cost(repo, prices)  # what a prune deleted meanwhile is no damage
+        repo.job.warn(f"{damage[0]}, so the costs are incomplete; run `blockhaul verify`")
     return Cost(
         prices_date=prices.date,
         prices_source=prices.source,

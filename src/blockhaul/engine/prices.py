@@ -18,6 +18,13 @@ BUILT_IN = Path(__file__).with_suffix(".toml")
 
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]  # which rules out nan and inf
 _Part = TypeVar("_Part")
+_WORDING = {
+    "Object contains unknown field": "there is an unknown key",
+    "Object missing required field": "there is no key",
+    "Invalid RFC3339 encoded date": "expected a date such as 2026-05-01",
+    "Expected `float`": "expected a number",
+    "Expected `object`": "expected a table",
+}
 
 
 class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -130,9 +137,8 @@ def _convert(path: object, table: object, kind: type[_Part], place: str) -> _Par
         return msgspec.convert(table, kind)
     except msgspec.ValidationError as error:
         problem, _, inner = str(error).partition(" - at `$")
-        problem = (
-            problem.replace("Object", "it").replace("field", "key").replace("`float`", "a number")
-        )
+        for theirs, ours in _WORDING.items():
+            problem = problem.replace(theirs, ours)
         place = (place + inner.rstrip("`")).strip(".")
         raise _bad(path, f"at {place or 'the top'}, {problem[0].lower()}{problem[1:]}") from None
 
