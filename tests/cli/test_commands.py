@@ -36,6 +36,8 @@ def test_backup_and_snapshots_give_the_same_fields_of_a_snapshot(cli):
     assert has(member, name="disk", kind="volume", size=len(CONTENT), block_size=BLOCK)
     assert len(member["root"]) == 64
     [listed] = cli("snapshots", "--json").json
+    standing = [listed.pop(each) for each in ("pinned", "forgotten", "verified", "protected_until")]
+    assert standing == [False, None, None, None]
     assert has(made, **listed)
     assert {"snapshot", "name", "time", "host", "source", "size", "tags", "members"} <= set(listed)
 

@@ -26,7 +26,7 @@ def forget(arguments: Namespace) -> int:
         raise UsageError("--undo takes ids alone; `blockhaul snapshots --forgotten` shows them")
     if by_rules and arguments.snapshots:
         raise UsageError(
-            "forget takes ids or rules, never both; for rules, select with --name and quote its glob"
+            "forget takes ids or rules, never both; for rules, give --name and quote its glob"
         )
     if not (by_rules or arguments.snapshots):
         raise UsageError("give the ids to forget, or rules such as --all --keep-daily 7")
