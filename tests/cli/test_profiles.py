@@ -114,7 +114,9 @@ def test_a_path_within_a_source_counts_from_the_file(bare, source, expected):
 
 def test_flags_win_over_the_profile_and_that_over_the_defaults(bare):
     more = 'memory = "1G"\ncompression = 3\nrescan = true\njobs = 2\nprune = true\n'
-    write('sources = "disk"\ncompression = 5\nrescan = false\nprune = false', defaults=DEFAULTS + more)
+    write(
+        'sources = "disk"\ncompression = 5\nrescan = false\nprune = false', defaults=DEFAULTS + more
+    )
     plain = settings()
     assert (plain.memory, plain.compression, plain.rescan, plain.prune) == (1 << 30, 5, False, None)
     given = settings("--memory", "200M", "--compression", "auto", "--password-file", "pw")
@@ -144,7 +146,7 @@ def test_a_profiles_limits_and_metrics_file_reach_the_job(run, bare):
         ('rescan = "yes"', "profiles.p.rescan: it must be true or false"),
         ("jobs = 1.5", "profiles.p.jobs: '1.5' is not a whole number"),
         ("jobs = true", "profiles.p.jobs: it must be a number"),
-        ("jobs = 0", "profiles.p.jobs: it must be 1 or more"),
+        ("jobs = 0", "profiles.p.jobs: the number of jobs must be 1 or more"),
         ('memory = "1M"', "profiles.p.memory: a job needs at least"),
         ('limit-read = "fast"', "profiles.p.limit-read: 'fast' is not"),
         ("compression = 99", "profiles.p.compression: compression must be"),
@@ -175,7 +177,9 @@ def test_a_slip_in_another_profile_is_only_warned_of(run, bare):
 def test_a_bom_and_crlf_change_nothing(bare):
     write('sources = "disk"\npre-command = """\ntrue\ntrue"""')
     clean = settings()
-    Path("p.toml").write_bytes(b"\xef\xbb\xbf" + Path("p.toml").read_bytes().replace(b"\n", b"\r\n"))
+    Path("p.toml").write_bytes(
+        b"\xef\xbb\xbf" + Path("p.toml").read_bytes().replace(b"\n", b"\r\n")
+    )
     assert settings() == clean
 
 

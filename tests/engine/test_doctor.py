@@ -14,7 +14,6 @@ from tests.support.rig import BLOCK, BUDGET, Rig
 from tests.support.volumes import PlainSource, SparseVolume, noise
 
 
-
 @pytest.fixture
 def rig():
     return Rig(in_order=True)

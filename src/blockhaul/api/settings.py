@@ -2,17 +2,20 @@
 
 import dataclasses
 import glob
+import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import quote
 
 from blockhaul.engine.backup_options import BackupOptions
 from blockhaul.engine.names import check_name
 from blockhaul.engine.prune.options import PruneOptions
+from blockhaul.engine.rules import Keep
 from blockhaul.runtime.budget import Budget
 from blockhaul.runtime.errors import UsageError, VolumeError
+from blockhaul.runtime.limits import Limits
 from blockhaul.volumes.locator import backend_of, local_path, open_source
 from blockhaul.volumes.source import Request
 
@@ -23,15 +26,25 @@ def check_setting(name: str, value: Any) -> None:
     if name == "name":
         check_name(value)
     elif name == "jobs" and value < 1:
-        raise UsageError("it must be 1 or more")
-    elif name in ("memory", "processes"):
+        raise UsageError(f"the number of jobs must be 1 or more, not {value}")
+    elif name in ("memory", "cpus") and not isinstance(value, frozenset):
         Budget(**{name: value})
+    elif name.startswith("limit_") and math.isfinite(value):
+        Limits(**{name.removeprefix("limit_"): value})
+    elif name.startswith("keep_") and value:
+        rules_of({name: value})
     elif name in ("sources", "each"):
         for locator in value:
             anchored(locator, "/")
     for kind in (BackupOptions, PruneOptions):
         if name in (field.name for field in dataclasses.fields(kind)):
             kind(**{name: value})
+
+
+def rules_of(settings: Mapping[str, Any]) -> Keep:
+    """From the settings `keep_last`, `keep_daily` and so on. Any other is passed over."""
+    rules = (name for name in settings if name.startswith("keep_"))
+    return Keep(**{name.removeprefix("keep_"): settings[name] for name in rules})
 
 
 def anchored(locator: str, folder: str, *, is_pattern: bool = False) -> str:

@@ -48,6 +48,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     arguments = parsers[command].parse_intermixed_args(words)
     if command == "verify" and arguments.member and not arguments.against:
         parsers[command].error("--member says what --against is compared with, so give both")
+    if command == "doctor" and arguments.config and not arguments.profile:
+        parsers[command].error("--config says where --profile is found, so give both")
     if command == "backup":
         _check_backup(parsers[command], arguments)
     arguments.command = command

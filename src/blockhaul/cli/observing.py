@@ -51,7 +51,10 @@ def observed(arguments: Namespace, command: Callable[[Namespace], int]) -> int:
 
 def _backup_name(arguments: Namespace) -> str | None:
     """The default name is known once the sources are, which `connect` notes."""
-    if arguments.command != "backup" or arguments.each:
+    backs_up = arguments.command == "backup" or (
+        arguments.command == "run" and not arguments.dry_run
+    )
+    if not backs_up or arguments.each:
         return None
     return arguments.name or getattr(arguments, "default_name", None)
 

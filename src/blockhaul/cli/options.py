@@ -27,7 +27,7 @@ COMMANDS = {
     "prune": ("free the space of forgotten snapshots", "--max-unused 10%"),
     "repair": ("heal damage and rebuild the index", "--from s3://offsite/site-a"),
     "copy": ("copy snapshots to another repository", "--to s3://offsite/site-a"),
-    "run": ("back up, forget and prune as a profile says", "nightly --config blockhaul.toml"),
+    "run": ("back up, forget and prune as a profile says", "nightly --config profiles.toml"),
     "doctor": ("measure the source, the CPU and the store", "rbd:vms/db -r s3://backups/site-a"),
     "limit": ("show or change the limits of running jobs", "--all --limit-upload 20Mbit/s"),
     "untrack": ("remove blockhaul's snapshots and bitmaps from a source", "libvirt:db --all"),
@@ -67,6 +67,7 @@ def add_options(parser: ArgumentParser, command: str) -> None:
             add("--object-lock-mode", metavar="MODE", help="governance or compliance")
         case "backup":
             _add_backup(parser)
+            _add_backup_settings(parser)
         case "restore":
             add("snapshot", metavar="SNAPSHOT", help=_SNAPSHOT_HELP)
             add("target", metavar="TARGET", help=_TARGET_HELP)
@@ -103,15 +104,18 @@ def add_options(parser: ArgumentParser, command: str) -> None:
             )
         case "run":
             add("profile", metavar="PROFILE", help="the name of a profile in the file")
-            where = "the TOML file of profiles (or BLOCKHAUL_CONFIG; default: profiles.toml)"
-            add("--config", metavar="FILE", help=where)
-            add(
-                "--dry-run", action="store_true", help="check the profile, and say what it would do"
-            )
+            _add_config(parser)
+            check = "check the profile, and say what it would do"
+            add("--dry-run", action="store_true", help=check)
+            _add_backup_settings(parser)
         case "doctor":
             add("source", metavar="SOURCE", nargs="?", help=_SOURCE_HELP)
             each = "how long to measure each part (default 3s)"
             add("--duration", type=parse_duration, metavar="DURATION", help=each)
+            taken = "take the repository, limits and first source of this profile"
+            add("--profile", metavar="PROFILE", help=taken)
+            _add_config(parser)
+            _add_compression(parser)
         case "limit":
             add("pid", metavar="PID", type=int, nargs="?", help="the job's process id")
             add("--all", action="store_true", help="change every job of yours on this machine")
@@ -160,23 +164,40 @@ def _add_backup(parser: ArgumentParser) -> None:
     add("sources", metavar="SOURCE", nargs="*", help=f"{_SOURCE_HELP}. Several make one snapshot")
     each = "make a snapshot of each match, as of 'rbd:POOL/*', 'libvirt:*' or '*.img'"
     add("--each", action="append", default=[], metavar="PATTERN", help=each)
-    add("--jobs", type=int, metavar="N", help="with --each, how many at a time (default 1)")
-    add("--pre-command", metavar="COMMAND", help="run before the snapshot's instant; may abort it")
-    add("--post-command", metavar="COMMAND", help="run after it, whatever happens")
     add("--name", help="what the snapshot is a backup of (default: HOST:ABSOLUTE-PATH)")
-    add("--tag", action="append", default=[], help="may be given more than once")
     add("--parent", metavar="SNAPSHOT", help="build on this one (default: the name's newest)")
     changed = 'read only these ranges: a JSON list of {"offset", "length"}, counted from --parent'
     add("--changed", metavar="EXTENTS.json", help=changed)
+
+
+def _add_backup_settings(parser: ArgumentParser) -> None:
+    """Each is empty unless it is given, so that a profile can fill it in."""
+    add = parser.add_argument
+    add("--jobs", type=int, metavar="N", help="how many of a pattern's matches at once (default 1)")
+    add("--pre-command", metavar="COMMAND", help="run before the snapshot's instant; may abort it")
+    add("--post-command", metavar="COMMAND", help="run after it, whatever happens")
+    add("--tag", action="append", default=[], help="may be given more than once")
     add("--rescan", action="store_true", help="read everything, whatever is said to have changed")
-    level = "auto (the default), off, or a zstd level from -7 to 19"
-    add("--compression", type=parse_compression, default="auto", metavar="LEVEL", help=level)
+    _add_compression(parser)
     size = "16K to 4M (default: the parent's, or the repository's)"
     add("--block-size", type=parse_size, metavar="SIZE", help=size)
     ageing = "store scattered old blocks again, up to this share of the changes (default 10%%)"
     add("--ageing", type=parse_percent, metavar="SHARE", help=ageing)
     every = "how often to checkpoint (default: every 10s at first, slowing to every 5m)"
     add("--checkpoint-every", type=parse_duration, metavar="DURATION", help=every)
+
+
+def _add_compression(parser: ArgumentParser) -> None:
+    level = "auto (the default), off, or a zstd level from -7 to 19"
+    parser.add_argument("--compression", type=parse_compression, metavar="LEVEL", help=level)
+
+
+def _add_config(parser: ArgumentParser) -> None:
+    where = (
+        "the TOML file of profiles (or BLOCKHAUL_CONFIG; default: profiles.toml in "
+        "~/.config/blockhaul, or else in /etc/blockhaul)"
+    )
+    parser.add_argument("--config", metavar="FILE", help=where)
 
 
 def _add_forget(parser: ArgumentParser) -> None:

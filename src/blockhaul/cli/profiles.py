@@ -56,8 +56,15 @@ def _check(profile: Table, where: str, command: str) -> None:
         raise UsageError(f"{where} has nothing to back up; give it sources or each")
     if "name" in profile and profile.get("each") and not profile.get("sources"):
         raise UsageError(f"{where}.name is for the one snapshot of sources, and each makes many")
-    if "retention" in profile and not any(key.startswith("keep-") for key in profile["retention"]):
-        raise UsageError(f"{where}.retention has no rule; add one such as keep-daily = 7")
+    if (retention := profile.get("retention")) is None:
+        return
+    if not any(value for key, value in retention.items() if key.startswith("keep-")):
+        raise UsageError(f"{where}.retention has no rule above 0; add one such as keep-daily = 7")
+    if (tags := set(retention.get("tags", ()))) and tags.isdisjoint(profile.get("tags", ())):
+        raise UsageError(
+            f"{where}.retention.tags has none of the profile's tags, so its snapshots would never "
+            "be forgotten; give both the same tags"
+        )
 
 
 def _anchored(profile: Table, folder: str) -> Table:

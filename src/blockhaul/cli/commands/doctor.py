@@ -1,20 +1,31 @@
 """`blockhaul doctor`."""
 
+import os
 from argparse import Namespace
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from blockhaul.api import find_sources, open_source
 from blockhaul.cli.connect import budget_of, connect
+from blockhaul.cli.control import limits_of
 from blockhaul.cli.documents import Document, costs_of
 from blockhaul.cli.output import print_json, print_lines, print_table
+from blockhaul.cli.resources import RATES, limit_text
 from blockhaul.cli.statuses import DONE, FAILED
-from blockhaul.cli.units import counted, duration_text, size_text
+from blockhaul.cli.units import duration_text, size_text
+from blockhaul.runtime.machine import core_count, memory_limit
 
 if TYPE_CHECKING:
     from blockhaul.api.diagnosing import Diagnosis
 
 _PARTS = {"source": "source", "cpu": "CPU", "store": "store"}
+_ORIGINS = {
+    "option": "as given",
+    "cgroup": "from the cgroup's limit",
+    "affinity": "those that it may run on",
+    "machine": "all of the machine's",
+    "default": "the default",
+}
 _ANSWERS = {True: "yes", False: "no", None: "could not be tested"}
 
 
@@ -43,7 +54,32 @@ def _first_of_profile(arguments: Namespace) -> str | None:
     return locators[0]
 
 
-#RESOURCES
+def _resources(arguments: Namespace) -> Document:
+    budget, cores, limit = budget_of(arguments), core_count(), memory_limit()
+    cpus_from = "affinity" if cores < (os.cpu_count() or cores) else "machine"
+    if budget.cpus < cores:
+        cpus_from = "cgroup"
+    memory_from = "cgroup" if limit and budget.total >= limit * 3 // 4 else "default"
+    limits = limits_of(budget)
+    return {
+        "cpus": budget.cpus,
+        "cpus_from": cpus_from if arguments.cpus is None else "option",
+        "memory": budget.total,
+        "memory_from": memory_from if arguments.memory is None else "option",
+        "workers": budget.workers,
+        "limits": {name: limits[name] for name in RATES},
+    }
+
+
+def _print_resources(resources: Document) -> None:
+    limits = resources["limits"].items()
+    _print_section(
+        "resources",
+        ["cores", f"{resources['cpus']:g}", _ORIGINS[resources["cpus_from"]]],
+        ["memory", size_text(resources["memory"]), _ORIGINS[resources["memory_from"]]],
+        ["workers", str(resources["workers"]), ""],
+        *([f"{name} limit", limit_text(name, value), ""] for name, value in limits if value),
+    )
 
 
 def _print_measurements(found: "Diagnosis") -> None:

@@ -26,7 +26,7 @@ def prune(arguments: Namespace) -> int:
 
 
 def prune_document(result: PruneResult, *, dry_run: bool) -> Document:
-    document = asdict(result) | {"dry_run": dry_run}
+    document: Document = asdict(result) | {"dry_run": dry_run}
     for backup in document["waiting_for"]:
         backup["last_seen"] = time_document(backup["last_seen"])
     return document

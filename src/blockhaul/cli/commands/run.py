@@ -1,14 +1,24 @@
 """`blockhaul run`. The profile is in `arguments` already; see `cli.profiles`."""
 
 import contextlib
-import glob
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
-from blockhaul.api import BlockhaulError, CancelledError, Outcome, Repository, UsageError, find_sources
-from blockhaul.api.settings import check_setting, check_source
+from blockhaul.api import (
+    BlockhaulError,
+    CancelledError,
+    DamageError,
+    ForgetResult,
+    Outcome,
+    Repository,
+    UsageError,
+    find_sources,
+)
+from blockhaul.api.settings import check_setting, check_source, rules_of
 from blockhaul.cli.commands.backup import backup_document, backup_options, print_backup
+from blockhaul.cli.commands.forget import forget_document
 from blockhaul.cli.commands.prune import prune_document, prune_lines
 from blockhaul.cli.connect import budget_of, connect, named_repository
 from blockhaul.cli.documents import Document
@@ -20,8 +30,8 @@ from blockhaul.cli.units import counted
 def run(arguments: Namespace) -> int:
     if named_repository(arguments) is None:
         raise UsageError(f"{arguments.config}: profiles.{arguments.profile} has no repository")
-    for name in ("compression", "tag", "jobs"):  # flags, which the file's checks have not seen
-        if (value := getattr(arguments, name)) is not None:
+    for name, value in (backup_options(arguments) | {"jobs": arguments.jobs}).items():
+        if value is not None:  # it may be a flag, which the file's checks have not seen
             check_setting(name, value)
     if arguments.each and arguments.jobs:
         replace(budget_of(arguments), shared_by=arguments.jobs)  # raises if memory is too little
@@ -85,13 +95,25 @@ class _Steps:
                 with self.attempt("backup", source):
                     self._check([source], None)
         elif matches:
-            options = backup_options(arguments) | {"jobs": arguments.jobs or 1}
+            options: dict[str, Any] = backup_options(arguments) | {"jobs": arguments.jobs or 1}
             with self.attempt("backup", ", ".join(matches)):
                 self._repository.backup_each(list(matches), on_outcome=self._note, **options)
 
     def forget(self) -> None:
-        #FORGET
-        pass
+        retention, dry_run = self._arguments.retention, self._arguments.dry_run
+        tags = retention.get("tag", [])
+        # A name with no snapshot yet would be refused, or be taken for a glob.
+        names = [name for name in self.names if not dry_run or self._has_snapshot(name, tags)]
+        result = ForgetResult((), dry_run, ())
+        if names:
+            result = self._repository.forget_by_rules(
+                rules_of(retention), names=names, tags=tags, dry_run=dry_run
+            )
+        self.results["forget"] = forget_document(result)
+        verb, seen = "would forget" if dry_run else "forgot", len(result.decisions)
+        self._print(f"{verb} {len(result.forgotten):,} of {counted(seen, 'snapshot')}")
+        if unreadable := [each.id for each in result.decisions if each.name is None]:
+            raise DamageError(f"snapshot {unreadable[0]} is unreadable; run `blockhaul repair`")
 
     def prune(self) -> None:
         arguments, dry_run = self._arguments, self._arguments.dry_run
@@ -104,6 +126,11 @@ class _Steps:
         identities = [check_source(each, lambda text: say(f"warning: {text}")) for each in sources]
         self.names.append(name or ",".join(identities))
         self._print(f"would back up {', '.join(sources)} as {self.names[-1]}")
+
+    def _has_snapshot(self, name: str, tags: list[str]) -> bool:
+        damage: list[DamageError] = []
+        found = self._repository.snapshots(name, on_damage=damage.append)
+        return bool(damage) or any(not tags or set(tags) & set(each.tags) for each in found)
 
     def _note(self, outcome: Outcome) -> None:
         if outcome.error:

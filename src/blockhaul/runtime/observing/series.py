@@ -55,7 +55,8 @@ SAMPLES = frozenset(name + end for name, _, _, ends in _FAMILIES for end in ends
 def families(series: Mapping[Key, float], **common: str) -> Iterator["Metric"]:
     from prometheus_client import Metric  # slow to import
 
-    made, by_sample = [], {}
+    made: list[Metric] = []
+    by_sample: dict[str, Metric] = {}
     for name, text, kind, ends in _FAMILIES:
         made.append(Metric(PREFIX + name, text, kind))
         by_sample |= {name + end: made[-1] for end in ends}
