@@ -4,24 +4,24 @@ No limit of blockhaul's own is used. The source is nbdkit with its rate filter, 
 shared with busy processes, and the link is a relay to MinIO that lets few bytes through.
 """
 
-import argparse
 import contextlib
 import json
 import os
 import random
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from benchmarks import minio
-from benchmarks.measure import BenchmarkError, UnavailableError, environment
+from benchmarks.bench import Bench, Key, Samples
+from benchmarks.measure import BenchmarkError, Sample, UnavailableError, environment
+from benchmarks.relay import Line, relay
+from benchmarks.tools import Blockhaul
 
 PARTS = ("source", "cpu", "store")
 _MIB = 1 << 20
@@ -48,7 +48,7 @@ class Scene:
             elif slowed == "cpu":
                 pinned = stack.enter_context(_crowded_core())
             else:
-                port = stack.enter_context(_narrow_link(port))
+                port = stack.enter_context(relay(port, Line(rate=_SLOW_RATE)))
             # One level in all three cases, at which the CPU is between 10 and 100 MB/s a core.
             arguments = ["doctor", source, "--duration", duration, "--compression", "9"]
             return self._blockhaul(arguments, port, pinned)
@@ -114,61 +114,10 @@ def _crowded_core() -> Iterator[list[str]]:
         yield pinned
 
 
-@contextlib.contextmanager
-def _narrow_link(server_port: int) -> Iterator[int]:
-    """Yields the port to connect to. All connections share the rate of each direction."""
-    up, down = threading.Lock(), threading.Lock()
-
-    def pump(source: socket.socket, sink: socket.socket, wire: Any) -> None:
-        with contextlib.suppress(OSError):
-            while data := source.recv(16384):
-                with wire:
-                    time.sleep(len(data) / _SLOW_RATE)
-                sink.sendall(data)
-            sink.shutdown(socket.SHUT_WR)
-
-    def connect(client: socket.socket) -> None:
-        with client, socket.create_connection(("127.0.0.1", server_port)) as server:
-            for end in (client, server):
-                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            threading.Thread(target=pump, args=(client, server, up), daemon=True).start()
-            pump(server, client, down)
-
-    def accept() -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                threading.Thread(target=connect, args=listener.accept()[:1], daemon=True).start()
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=accept, daemon=True).start()
-        try:
-            yield listener.getsockname()[1]
-        finally:
-            listener.shutdown(socket.SHUT_RDWR)
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", type=Path, required=True, help="a directory with 1 GiB free")
-    folder = parser.parse_args().work.resolve()
-    folder.mkdir(parents=True, exist_ok=True)
-    missed = 0
-    with tempfile.TemporaryDirectory(dir=folder) as work, scene(Path(work)) as ready:
+def doctor(bench: Bench) -> Samples:
+    """`doctor` with the source slowed to 8 Mbit/s by nbdkit, then with one core that three busy
+    processes share, then with a link of 8 Mbit/s to MinIO. The step is the part that it names."""
+    with scene(bench.scratch) as ready:
         for slowed in PARTS:
             found = ready.diagnose(slowed, "3s")
-            rates = ", ".join(f"{part} {rate / _MIB:.1f}" for part, rate in found["rates"].items())
-            met = found["bottleneck"] == slowed
-            missed += not met
-            print(
-                f"{slowed} slowed: doctor names {found['bottleneck']} ({rates} MiB/s of the "
-                f"source, in {found['seconds']:.0f} s): {'met' if met else 'MISSED'}",
-                flush=True,
-            )
-    return int(bool(missed))
-
-
-if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except (BenchmarkError, UnavailableError) as error:
-        sys.exit(f"error: {error}")
+            yield Key(slowed, found["bottleneck"], Blockhaul().label), Sample(found["seconds"])

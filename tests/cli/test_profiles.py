@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,8 @@ import pytest
 from blockhaul.cli import profile_file
 from blockhaul.cli.arguments import parse
 from blockhaul.cli.profiles import profiled
-from tests.cli.harness import CONTENT
+from tests.cli.harness import CONTENT, REPO, flip_a_bit, spawn
+from tests.observing.reading import Exposed
 from tests.support.programs import require
 
 SHIPPED = Path(__file__).parents[2] / "deploy/systemd"
@@ -41,6 +43,7 @@ def names(cli):
     return sorted(each["name"].rpartition("/")[2] for each in cli("snapshots", "--json").json)
 
 
+@pytest.mark.slow
 def test_a_run_backs_up_forgets_and_prunes_only_its_own_names(run, cli):
     for _ in range(2):
         cli("backup", "disk", "--name", "db1")
@@ -55,6 +58,7 @@ def test_a_run_backs_up_forgets_and_prunes_only_its_own_names(run, cli):
     assert Path("out").read_bytes() == CONTENT[::-1]
 
 
+@pytest.mark.slow
 def test_a_name_whose_backup_failed_loses_no_snapshot(run, cli):
     for name in ("a.img", "b.img"):
         Path(name).write_bytes(b"data")
@@ -68,6 +72,7 @@ def test_a_name_whose_backup_failed_loses_no_snapshot(run, cli):
     assert names(cli) == ["a.img", "b.img", "b.img"]
 
 
+@pytest.mark.slow
 def test_rules_with_tags_leave_other_snapshots_of_the_name(run, cli):
     cli("backup", "disk", "--tag", "by-hand")
     write('sources = "disk"\ntags = ["t"]\nretention = { keep-last = 1, tags = ["t"] }')
@@ -86,6 +91,39 @@ def test_a_dry_run_changes_nothing_and_finds_a_missing_source(run, cli):
     assert "would forget" in done.out
     write('sources = "gone"')
     assert run("--dry-run").failed(1, "cannot open")
+
+
+def test_a_dry_run_takes_no_new_name_for_a_glob(run, cli):
+    cli("backup", "disk", "--name", "db1"), cli("backup", "disk", "--name", "db1")
+    write('sources = "disk"\nname = "db[1]"\nretention.keep-last = 1')
+    done = run("--dry-run", "--json")
+    assert (done.status, done.json["forget"]["forgotten"]) == (0, [])
+
+
+def test_an_unreadable_snapshot_of_the_name_is_damage(run, cli, saved):
+    flip_a_bit("snapshots")
+    write('sources = "disk"\nname = "db"\nretention.keep-last = 1')
+    done = run("--json")
+    assert (done.status, done.json["names"]) == (4, ["db"])
+    assert [each["step"] for each in done.json["failed"]] == ["forget"]
+
+
+def test_a_repository_that_does_not_open_is_a_failure_of_the_profiles_name(run):
+    write('sources = "disk"\nname = "db"\nmetrics-file = "m.prom"')
+    assert run("-r", "gone").status == 10
+    assert Exposed("m.prom").last("failure", name="db") > 0
+    assert Exposed("m.prom").last("failure", "command", command="run", profile="p") > 0
+
+
+@pytest.mark.slow
+def test_doctor_says_where_its_resources_come_from(cli):
+    quota = "from blockhaul.runtime import machine; machine._cpu_quotas = lambda: [0.9]"
+    flags = ("--duration", "10ms", "--memory", "200M", "--limit-iops", "900")
+    done = spawn("doctor", "disk", *REPO, *flags, prelude=quota)
+    assert re.search(r"cores +0.9 +from the cgroup.*\n +memory +200.0 MiB +as given", done.out)
+    assert re.search(r"iops limit +900\n", done.out)
+    assert "the bottleneck is" in done.out
+    assert cli("doctor", "--config", "p.toml").failed(2, "give both")
 
 
 def test_paths_and_hooks_count_from_the_file(cli, bare):
@@ -152,6 +190,10 @@ def test_a_profiles_limits_and_metrics_file_reach_the_job(run, bare):
         ("compression = 99", "profiles.p.compression: compression must be"),
         ("retention.keep-last = -1", "profiles.p.retention.keep-last: "),
         ("retention = {}", "profiles.p.retention has no rule"),
+        ("retention.keep-last = 0", "profiles.p.retention has no rule"),
+        ('retention = { keep-last = 1, tags = "t" }', "none of the profile's tags"),
+        ("cpus = 0", "profiles.p.cpus: the number of CPUs"),
+        ("limit-upload = 100", "profiles.p.limit-upload: the upload limit must be"),
         ("retention = 7", "profiles.p.retention must be a table"),
         ("prune.grace = 3", "profiles.p.prune.grace: '3' is not a duration"),
         ('key-file = "k"\npassword-file = "p"', "keep one"),

@@ -2,6 +2,7 @@ import pytest
 
 from benchmarks import diagnosis
 from blockhaul import Budget, StoreError
+from blockhaul.api.diagnosing import Diagnosis
 from blockhaul.engine.doctor import store as store_part
 from blockhaul.engine.doctor.cpu import CpuReport
 from blockhaul.engine.doctor.source import SourceReport
@@ -34,6 +35,7 @@ def deny(rig, denied):
 def test_it_finds_what_a_store_supports_and_leaves_nothing_in_it(rig):
     before, rig.memory.skew = dict(rig.memory.objects), 600
     found = doctor(rig)
+    assert isinstance(found, Diagnosis)
     assert rig.memory.objects == before
     assert found.store.features == Features(True, True, True, True, False, False)
     assert found.store.clock_skew == pytest.approx(600, abs=30)
@@ -118,11 +120,20 @@ def test_a_link_of_any_speed_is_measured_within_bounds(rate):
 def test_rates_allow_for_compression_and_zeros(stored_share, zero_share, bottleneck, seconds):
     verdict = judge(
         Budget(cpus=1),
-        SourceReport("disk", 9999, 1000, 500, 100, zero_share, False),
+        SourceReport("disk", 9999, 1000, 500, 100, zero_share, False, 0),
         CpuReport(50, 1, stored_share, 1, {"compress": 0.5}, True),
-        StoreReport("store", 0, 10, 10, 0, 0, 0, Features()),
+        StoreReport("store", 0, 10, 10, 0, 0, 0, Features(), 0),
     )
     assert (verdict.bottleneck, verdict.full_backup_seconds) == (bottleneck, pytest.approx(seconds))
+
+
+@pytest.mark.parametrize(("cpus", "bottleneck"), [(0.5, "cpu"), (1, "store")])
+def test_uploads_that_take_all_of_the_cpu_are_not_blamed_on_the_store(cpus, bottleneck):
+    store = StoreReport("store", 0, 10, 10, 0, 0, 0, Features(), cores_used=0.49)
+    cpu = CpuReport(50, 1, 1, cpus, {"compress": 0.5}, True)
+    verdict = judge(Budget(cpus=cpus), None, cpu, store)
+    assert verdict.bottleneck == bottleneck
+    assert verdict.rates["cpu"] == pytest.approx(cpus / (cpus / 50 + 0.49 / 10))
 
 
 @pytest.mark.slow

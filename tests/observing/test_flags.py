@@ -14,6 +14,7 @@ from tests.observing.reading import Exposed, read_trace
 FILE = ("--metrics-file", "b.prom")
 
 
+@pytest.mark.slow
 def test_the_file_is_readable_by_all_and_keeps_earlier_names_and_commands(cli):
     Path("disk2").write_bytes(b"more")
     mask = os.umask(0o077)
@@ -88,6 +89,16 @@ def test_a_trace_has_threads_stages_requests_and_counters_and_no_secret(cli):
     content = Path("t.json").read_bytes()
     assert b"hunter2" not in content
     assert Path("key").read_bytes().strip() not in content
+
+
+@pytest.mark.slow
+def test_the_stages_of_other_processes_are_counted(cli):
+    size = 16 << 20
+    Path("disk").write_bytes(os.urandom(size))
+    assert spawn("backup", "disk", *REPO, *FILE, "--cpus", "2", "--processes", "2").status == 0
+    seen = Exposed("b.prom")
+    assert seen.total("stage_bytes_total", stage="compress") == size
+    assert seen.total("stage_cpu_seconds_total", stage="hash") > 0
 
 
 @pytest.mark.slow

@@ -10,6 +10,15 @@ from blockhaul.volumes.locator import SourceLike, open_source
 
 if TYPE_CHECKING:
     from blockhaul.engine.doctor.diagnosis import Diagnosis as Diagnosis
+else:
+
+    def __getattr__(name: str) -> type:
+        """Importing `Diagnosis` loads the doctor, which no other job needs."""
+        if name != "Diagnosis":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from blockhaul.engine.doctor.diagnosis import Diagnosis
+
+        return Diagnosis
 
 
 class Diagnosing(Jobs):
@@ -26,7 +35,7 @@ class Diagnosing(Jobs):
 
         It puts up to 256 MiB of probe objects, and deletes them.
         """
-        from blockhaul.engine.doctor.diagnosis import diagnose  # no other job needs it
+        from blockhaul.engine.doctor.diagnosis import diagnose
 
         opened = None if source is None else open_source(source)
         with self._job(budget, observer) as repo:

@@ -10,8 +10,9 @@ from typing import Literal
 
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from blockhaul.engine.doctor.timer import Timer
 from blockhaul.repository.blobs import BLOB_OVERHEAD, hash_blob, seal_blob
-from blockhaul.repository.compression import AUTO_LEVEL, Compression, Compressor
+from blockhaul.repository.compression import Compression, Compressor, starting_level
 from blockhaul.runtime.buffers import MIB, allocate
 from blockhaul.runtime.job import Job
 from blockhaul.runtime.pool import Pool
@@ -38,7 +39,7 @@ def measure_cpu(
     job: Job, sample: Sequence[bytes], block_size: int, compression: Compression, seconds: float
 ) -> CpuReport:
     blocks = sample or _made_up(block_size)
-    level = AUTO_LEVEL if compression == "auto" else compression
+    level = starting_level(compression)
     compressor, key, workers = Compressor(level), os.urandom(32), job.budget.workers
     cipher = AESGCM(key)  # what it seals is thrown away
 
@@ -61,18 +62,18 @@ def measure_cpu(
         return sizes, spent
 
     job.begin("CPU", 0)
-    start, used = time.perf_counter(), time.process_time()
-    deadline = start + seconds
+    timer = Timer(job)
+    deadline = timer.start + seconds
     with Pool(job, workers, "work") as pool:
         results = list(pool.map(work, range(workers)))
-    elapsed, used = time.perf_counter() - start, time.process_time() - used
+    elapsed, cores = timer.read()
     sizes = sum((each for each, _ in results), Counter[str]())
     spent = [sum(column) for column in zip(*(each for _, each in results), strict=True)]
     return CpuReport(
         rate=sizes["plain"] / elapsed,
         level=level,
         stored_share=sizes["stored"] / sizes["plain"],
-        cores_obtained=used / elapsed,
+        cores_obtained=cores,
         stages={name: each / (sum(spent) or 1) for name, each in zip(_STAGES, spent, strict=True)},
         own_data=bool(sample),
     )

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from blockhaul.engine.doctor.timer import Timer
 from blockhaul.engine.leaves import plan_leaves
 from blockhaul.runtime.budget import READ_SIZE, READS_AHEAD
 from blockhaul.runtime.buffers import KIB, MIB, allocate, is_zero
@@ -37,6 +38,8 @@ class SourceReport:
     """Of what was read."""
     cached: bool
     """Whether nearly all of it is in the page cache, so that the rate is that of memory."""
+    cores_used: float
+    """CPU seconds a second, while reading."""
 
 
 def measure_source(
@@ -60,6 +63,7 @@ def measure_source(
         read_rate=total / reading.seconds if total else None,
         zero_share=reading.zeros / total if total else 0.0,
         cached=cached,
+        cores_used=reading.cores,
     )
     return report, reading.sample
 
@@ -98,12 +102,12 @@ class _Reading:
         self._seen, self._random = 0, random.Random(0)
         self._counting, self._planning = threading.Lock(), threading.Lock()
         self._pieces = _pieces(volumes, block_size, lambda: self._read_size)
-        start = time.perf_counter()
-        self._deadline = start + seconds
+        timer = Timer(job)
+        self._deadline = timer.start + seconds
         threads = job.budget.workers * READS_AHEAD
         with Pool(job, threads, "read") as pool:
             pool.run(self._read, range(threads))
-        self.seconds = time.perf_counter() - start
+        self.seconds, self.cores = timer.read()
 
     def _read(self, _: int) -> None:
         buffer = allocate(READ_SIZE)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from blockhaul.engine.doctor.timer import Timer
 from blockhaul.repository.config import CONFIG
 from blockhaul.repository.repo import Repo
 from blockhaul.runtime.budget import FETCH_SIZE
@@ -65,6 +66,8 @@ class StoreReport:
     clock_skew: float
     """Seconds that the store's clock is ahead, to within a second or two."""
     features: Features
+    cores_used: float
+    """CPU seconds a second, while uploading."""
 
 
 def measure_store(repo: Repo, seconds: float) -> StoreReport:
@@ -83,7 +86,15 @@ def measure_store(repo: Repo, seconds: float) -> StoreReport:
     finally:
         left = probes.remove()
     return StoreReport(
-        repo.store.location, latency, upload, download, probes.uploaded, left, skew, features
+        location=repo.store.location,
+        latency=latency,
+        upload_rate=upload,
+        download_rate=download,
+        bytes_uploaded=probes.uploaded,
+        bytes_left=left,
+        clock_skew=skew,
+        features=features,
+        cores_used=probes.cores,
     )
 
 
@@ -91,6 +102,7 @@ class _Probes:
     def __init__(self, repo: Repo) -> None:
         self.prefix = f"{PROBE_PREFIX}{os.urandom(8).hex()}-"
         self.uploaded = 0
+        self.cores = 0.0  # in the last round
         self._repo = repo
         self._sizes: dict[str, int] = {}  # noted before the put, which may land although it fails
         self.stored: list[ObjectInfo] = []
@@ -121,11 +133,12 @@ class _Probes:
             job.advance(len(data))
             return True
 
-        start = time.perf_counter()
+        timer = Timer(job)
         with Pool(job, streams, "upload") as pool:
             stored = sum(pool.map(put, range(first, first + count)))
+        seconds, self.cores = timer.read()
         self.uploaded += stored * len(data)
-        return time.perf_counter() - start if stored == count else None
+        return seconds if stored == count else None
 
     def remove(self) -> int:
         """Returns the bytes that stay. It has a job of its own, since ours may be stopped."""
@@ -225,10 +238,10 @@ def _download_rate(repo: Repo, objects: Sequence[ObjectInfo], seconds: float) ->
                 return True
             return False
 
-        start = time.perf_counter()
+        timer = Timer(job)
         with Pool(job, streams, "fetch") as pool:
             found = sum(pool.map(get, range(count)))
-        return time.perf_counter() - start if found == count else None
+        return timer.read().seconds if found == count else None
 
     return _rate(download, seconds, MOST_BYTES)
 

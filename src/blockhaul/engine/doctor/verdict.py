@@ -37,6 +37,7 @@ def judge(
         "cpu": cpu.rate / filled if filled else None,
         "store": upload / cpu.stored_share / filled if upload and filled else None,
     }
+    rates["cpu"] = _shared_cpu_rate(budget, rates, source, cpu, store)
     (rate, slowest), *others = sorted((each, part) for part, each in rates.items() if each)
     advice = list(_remedies(slowest, budget, cpu, store))
     advice += (
@@ -46,6 +47,26 @@ def judge(
     )
     advice += _cautions(source, store)
     return Verdict(rates, slowest, source.data_size / rate if source else None, tuple(advice))
+
+
+def _shared_cpu_rate(
+    budget: Budget,
+    rates: dict[Part, float | None],
+    source: SourceReport | None,
+    cpu: CpuReport,
+    store: StoreReport,
+) -> float | None:
+    """In a backup, reading and uploading take their CPU time from the same cores."""
+    if not (alone := rates["cpu"]):
+        return None
+    cores: dict[Part, float] = {
+        "source": source.cores_used if source else 0,
+        "cpu": cpu.cores_obtained,
+        "store": store.cores_used,
+    }
+    seconds_a_byte = sum(cores[part] / rate for part, rate in rates.items() if rate)
+    available = cpu.cores_obtained * max(1, budget.cpus / budget.workers)
+    return min(alone, available / seconds_a_byte) if seconds_a_byte else alone
 
 
 def _remedies(slowest: Part, budget: Budget, cpu: CpuReport, store: StoreReport) -> Iterator[str]:
