@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 import blockhaul.api  # noqa: F401  the modules to patch
 from blockhaul.engine import dedupe, second_parents
-from blockhaul.repository import checks, keyring, leases, sealing
+from blockhaul.repository import checks, keyring, leases, repo, sealing
 from blockhaul.runtime import job, pool
 from blockhaul.stores.retrying import RetryingStore
 from tests.simulation.machine import START, Process, current, sleep
@@ -82,6 +82,11 @@ def _sleep(self, seconds):
     self.check()
 
 
+def _only_retrying(backend, job, retry, *, reached, **_):
+    """The other wrappers count, pace and queue requests by the real clock, and change none."""
+    return RetryingStore(backend, job, retry, reached=reached, clock=_monotonic)
+
+
 def _given_in_order(method):
     """The order of a set differs from one interpreter to the next."""
 
@@ -123,7 +128,8 @@ def _patches():
     ring, finder, others = keyring.Keyring, dedupe.Dedupe, second_parents.SecondParents
     return [
         *((module, "time", clock) for module in modules if vars(module).get("time") is time),
-        (RetryingStore.__init__, "__kwdefaults__", {"clock": _monotonic}),
+        (repo, "_wrap", _only_retrying),
+        (job.Job, "pace_cpu", lambda *_: None),
         (job.Job, "sleep", _sleep),
         (os, "urandom", random.randbytes),
         (keyring, "X25519PrivateKey", keys),

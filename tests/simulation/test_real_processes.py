@@ -1,4 +1,4 @@
-"""Backups, forgets, undos and prunes as real processes on MinIO, with many of them killed.
+"""Backups, forgets, undos, restores and prunes as real processes on MinIO, some of them killed.
 
 A victim sends itself SIGKILL after its nth write, while its other threads are at theirs. Seeds fix
 what each lane does, and the machine decides how the lanes interleave.
@@ -17,7 +17,8 @@ from tests.simulation.audit import Audit, id_of
 from tests.simulation.disks import BLOCKS, SIZE, VALUES
 from tests.support.volumes import PAGE, noise
 
-_ROUNDS = 7
+_ROUNDS = 4
+_ATTEMPTS = 8  # of a backup that is killed or fenced
 _DYING = """
 import itertools, os
 from blockhaul.stores.s3.store import S3Store
@@ -61,12 +62,19 @@ class Site:
                     disk.write(noise(PAGE, f"{number} {value}"))
             self.contents[tag := f"{name}-{turn}"] = Path(name).read_bytes()
             options = ("--tag", tag, "--checkpoint-every", "0")
-            dies_at = choice.randint(2, 9) * (turn % 3 == 1)
-            if result := self.run("backup", name, *options, dies_at=dies_at):
+            deaths = [choice.randint(2, 9) * (turn % 2)] + [0] * _ATTEMPTS
+            attempts = (self.run("backup", name, *options, dies_at=nth) for nth in deaths)
+            if result := next(filter(None, attempts), None):
                 saved.append(result["snapshot"])
                 self.owed.add(saved[-1])
                 if len(saved) > 1:
                     self._forget(saved[-2], undo=len(saved) == 3)
+                if turn % 2:
+                    self.check_restore(saved[-1], tag, f"{tag}.early")
+
+    def check_restore(self, snapshot, tag, path):
+        assert self.run("restore", snapshot, path)
+        assert Path(path).read_bytes() == self.contents[tag]
 
     def _forget(self, snapshot, *, undo):
         self.owed.remove(snapshot)
@@ -123,5 +131,4 @@ def test_killed_backups_and_prunes_lose_nothing_and_leave_no_garbage(
     assert site.forgotten
     assert site.forgotten.isdisjoint(left)
     for snapshot, tag in left.items():
-        assert site.run("restore", snapshot, tag)
-        assert Path(tag).read_bytes() == site.contents[tag]
+        site.check_restore(snapshot, tag, tag)

@@ -90,7 +90,7 @@ def a_backup_starts_between_verdict_and_sweep(world, name):
     following.finish()
 
 
-@sweep()
+@sweep(pattern="^(?!probes/)")
 def a_backup_and_its_marks_land_before_each_call_of_a_prune(world, stop):
     with_work_for_a_prune(world)
     prune = stop(world.prune(dead_after=0))

@@ -53,8 +53,9 @@ def sweep(verbs="put|get|list|delete", pattern="", **store):
                     steps(world, stop)
                     world.settle()
                 if not any(calls):
-                    return missed if nth > 1 else [(verbs, pattern)]
+                    break
                 missed += world.missed_stops
+            return missed if nth > 1 else [(verbs, pattern)]
 
         SCRIPTS[steps.__name__] = run
         return steps
