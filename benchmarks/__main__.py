@@ -12,7 +12,7 @@ import time
 import traceback
 from pathlib import Path
 
-from benchmarks import report, scenarios, targets, tracked, upkeep
+from benchmarks import limits, links, report, scaling, scenarios, targets, tracked, upkeep
 from benchmarks.bench import Bench, Key, fresh_directory
 from benchmarks.files import GIB
 from benchmarks.measure import BenchmarkError, Sample, UnavailableError, run
@@ -37,10 +37,16 @@ SCENARIOS = {
     "resume": (upkeep.resume, targets.resume),
     "prune": (upkeep.prune, targets.prune),
     "aged": (upkeep.aged, targets.aged),
+    "rates": (limits.rates, targets.rates),
+    "least-memory": (limits.least_memory, targets.least_memory),
+    "levels": (links.levels, targets.levels),
+    "slow-link": (links.slow_link, targets.slow_link),
+    "cores": (scaling.cores, targets.cores),
+    "gil": (scaling.gil, targets.gil),
     "sparse-20": (scenarios.sparse_20, targets.sparse),  # last: it takes the kept volumes' space
 }
 TOOLS = [tool.name for tool in (Blockhaul, Floor, Restic, Borg, Kopia, Cinder)]
-WITH_PEERS = {"random", "usr", "s3", "cinder", "pages", "tracking"}
+WITH_PEERS = {"random", "usr", "s3", "cinder", "pages", "tracking", "slow-link"}
 
 
 def parse_arguments() -> argparse.Namespace:

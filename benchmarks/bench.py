@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from benchmarks import files, minio
 from benchmarks.measure import BenchmarkError, Command, Sample, run, settle
-from benchmarks.relay import relay
+from benchmarks.relay import Line, relay
 from benchmarks.tools import Backup, Floor, Site, Tool
 from benchmarks.workloads import Workloads
 
@@ -71,11 +71,12 @@ class Trial:
         self.last = Backup.of(source, output)
         return sample
 
-    def restore(self, expected: str) -> Sample:
+    def restore(self, expected: str, *options: str) -> Sample:
         """Restore the last backup, which must have the `expected` fingerprint."""
         assert self.last
         target = self.site.restored / self.last.file_name
-        command = self.tool.restore(self.site, self.last)
+        usual = self.tool.restore(self.site, self.last)
+        command = Command([*usual.arguments, *options], usual.env, usual.cwd)
         sample, _ = self.time(command, self.site.repository, target)
         check_restore(target, expected, self.tool.label)
         return sample
@@ -99,7 +100,7 @@ class Bench:
         return chosen[first:] + chosen[:first]
 
     @contextlib.contextmanager
-    def trial(self, tool: Tool, *, s3: bool = False, delay: float | None = None) -> Iterator[Trial]:
+    def trial(self, tool: Tool, *, s3: bool = False, line: Line | None = None) -> Iterator[Trial]:
         # A new server each time, since MinIO deletes in the background.
         with contextlib.ExitStack() as stack:
             site = Site(stack.enter_context(fresh_directory(self.scratch / "trial")))
@@ -108,8 +109,8 @@ class Bench:
             if s3:
                 server = stack.enter_context(minio.serve(site.repository))
                 port = server.port
-                if delay is not None:
-                    port = stack.enter_context(relay(port, delay))
+                if line:
+                    port = stack.enter_context(relay(port, line))
                 site = Site(site.root, server, port)
             for command in tool.init(site):
                 run(command)
@@ -120,7 +121,7 @@ class Bench:
     ) -> Samples:
         expected = files.fingerprint(source)
         for tool in self.in_turn(*tools):
-            with self.trial(tool, s3=s3, delay=delay) as trial:
+            with self.trial(tool, s3=s3, line=None if delay is None else Line(delay)) as trial:
                 yield Key(case, "backup", tool.label), trial.backup(source)
                 if not isinstance(tool, Floor):
                     yield Key(case, "restore", tool.label), trial.restore(expected)

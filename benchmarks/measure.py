@@ -38,6 +38,8 @@ class Sample:
     memory: float | None = None
     stored: float | None = None
     requests: float | None = None
+    figure: float | None = None
+    """Whatever else its scenario says that it measures."""
 
 
 @dataclass(frozen=True)

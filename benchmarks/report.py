@@ -12,7 +12,7 @@ from benchmarks.targets import Medians, Target
 Runs = Mapping[Key, list[Sample]]
 
 _LABELS = ["case", "step", "tool"]
-_FIGURES = ["wall s", "range", "CPU s", "peak MiB", "stored MiB", "requests"]
+_FIGURES = ["wall s", "range", "CPU s", "peak MiB", "stored MiB", "requests", "figure"]
 
 
 def medians(runs: Runs) -> Medians:
@@ -33,7 +33,7 @@ def table(runs: Runs) -> str:
         spread = f"{min(walls):.{digits}f}-{max(walls):.{digits}f}" if len(walls) > 1 else ""
         times = [_number(median.wall, digits), spread, _number(median.cpu, digits)]
         sizes = [_number(median.memory, 0, MIB), _number(median.stored, 2, MIB)]
-        rows.append([*key, *times, *sizes, _number(median.requests, 0)])
+        rows.append([*key, *times, *sizes, _number(median.requests, 0), _number(median.figure, 1)])
     columns = []
     for heading, *cells in zip(*rows, strict=True):
         if any(cells):

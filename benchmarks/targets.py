@@ -174,3 +174,41 @@ def prune(m: Medians) -> Targets:
 def resume(m: Medians) -> Targets:
     again, whole = (m.value("random", step, US, "stored") for step in ("again", "whole"))
     yield Target("share uploaded by the second run", _ratio(again, whole, 100), 20, False, "%")
+
+
+def levels(m: Medians) -> Targets:
+    for case in dict.fromkeys(key.case for key in m):
+        fixed = tuple(key.tool for key in m if key.case == case and key.tool != "auto")
+        best = m.fastest(case, "backup", fixed)
+        ratio = _ratio(m.value(case, "backup", "auto"), m.value(case, "backup", best))
+        yield Target(f"{case}: time of auto against the best level ({best})", ratio, 1.1, False)
+
+
+def slow_link(m: Medians) -> Targets:
+    for peer in ("restic", "kopia"):
+        yield _speed(m, "usr", "backup", peer, 1)
+
+
+def rates(m: Medians) -> Targets:
+    for key, sample in m.items():
+        slack, is_least = 10 if "--cpus" in key.case else 5, key.step == "least"
+        limit = 100 - slack if is_least else 100 + slack
+        yield Target(f"{key.case}: {key.step} in 10 s", sample.figure, limit, is_least, "%")
+
+
+def least_memory(m: Medians) -> Targets:
+    peak = max(sample.memory or 0 for sample in m.values())
+    yield Target("highest peak memory", peak / MIB, 128, False, " MiB")
+
+
+def cores(m: Medians) -> Targets:
+    one, two, processes = (
+        m.value("usr", "backup", way) for way in ("one core", "two threads", "two processes")
+    )
+    yield Target("speed on two cores against one", _ratio(one, two), 1.8, True)
+    yield Target("speed of two processes against two threads", _ratio(two, processes), 1, True)
+
+
+def gil(m: Medians) -> Targets:
+    for key, sample in m.items():
+        yield Target(f"{key.case}, {key.tool}: GIL held", sample.figure, 8, False, "%")

@@ -9,6 +9,7 @@ from benchmarks import minio, synthetic, year
 from benchmarks.bench import Bench, Key, Samples
 from benchmarks.files import files_under, fingerprint
 from benchmarks.measure import BenchmarkError, Sample, environment
+from benchmarks.relay import Line
 from benchmarks.tools import Backup, Blockhaul
 
 US = Blockhaul()
@@ -29,7 +30,7 @@ def aged(bench: Bench) -> Samples:
     yield Key("live", "the year", US.label), Sample(seconds, stored=live)
     expected = fingerprint(volume)
     for case in ("aged", "fresh"):
-        with bench.trial(US, s3=True, delay=0.05) as trial:
+        with bench.trial(US, s3=True, line=Line(delay=0.05)) as trial:
             assert trial.site.server
             client = trial.site.server.client
             if case == "fresh":
@@ -57,7 +58,8 @@ def prune(bench: Bench) -> Samples:
     ):
         with bench.trial(US) as trial:
             site = trial.site
-            synthetic.fill(site.repository, bench.workloads.scaled(blocks, 1280) * bool(blocks), snapshots)
+            count = blocks and bench.workloads.scaled(blocks, 1280)
+            synthetic.fill(site.repository, count, snapshots)
             command = US.command(site, "prune", "--grace", "0", "--json")
             sample, output = trial.time(command, site.repository / "config", "none")
             result = json.loads(output)

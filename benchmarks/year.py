@@ -8,7 +8,7 @@ from unittest import mock
 from benchmarks import workloads
 from benchmarks.files import MIB
 from benchmarks.tools import PASSWORD
-from blockhaul import Extent, Password, Repository, RetryPolicy
+from blockhaul import Extent, Keep, Password, Repository, RetryPolicy
 from blockhaul.engine.catalog import find_snapshot
 from blockhaul.repository.map_reader import MapReader, NodeReader
 from blockhaul.repository.repo import open_repo
@@ -35,7 +35,7 @@ def live_through(directory: Path, volume: Path, **backup_options) -> int:
                 last = repository.backup(
                     volume, name=NAME, parent=last, changed=changed, **backup_options
                 ).snapshot
-            KEEP(repository)
+            repository.forget_by_rules(Keep(daily=7, weekly=4, monthly=12), everything=True)
             repository.prune(grace=0)
         return _distinct_bytes(directory, [each.id for each in repository.snapshots()])
 

@@ -19,18 +19,15 @@ class _Rung(NamedTuple):
     size: float
 
 
-# CPU time and stored size against level 1, on an OS image in blocks of 256 KiB. Only their order
-# and rough spacing matter, since both are measured again at whatever level is in use.
+# CPU time and stored size against level 1, on an OS image in blocks of 256 KiB. Only their rough
+# spacing matters, since both are measured again at the level in use. Other levels buy little.
 _LADDER: dict[Level, _Rung] = {
     AUTO_LEVEL: _Rung(1.0, 1.0),
-    3: _Rung(1.4, 0.94),
-    5: _Rung(3.0, 0.90),
-    6: _Rung(4.2, 0.88),
-    9: _Rung(7.0, 0.87),
-    13: _Rung(25.0, 0.85),
-    14: _Rung(35.0, 0.82),
-    16: _Rung(55.0, 0.80),
-    19: _Rung(120.0, 0.79),
+    3: _Rung(1.5, 0.95),
+    7: _Rung(5.2, 0.91),
+    9: _Rung(7.6, 0.90),
+    14: _Rung(45.0, 0.865),
+    16: _Rung(56.0, 0.855),
 }
 _LEAST_SHARE, _MOST_SHARE = 0.5, 1.0  # of the workers' time, as the queue goes from empty to full
 _HALF_LIFE = 1.0  # seconds of each worker's time

@@ -91,7 +91,9 @@ def _context_within_memory(level: int, is_large: bool) -> zstandard.ZstdCompress
         return zstandard.ZstdCompressor(level)
     usual = zstandard.ZstdCompressionParameters.from_level(level, source_size=MAX_BLOCK_SIZE)
     logs = {name: min(getattr(usual, name), _MOST_TABLE_LOG) for name in ("hash_log", "chain_log")}
-    capped = zstandard.ZstdCompressionParameters.from_level(level, MAX_BLOCK_SIZE, **logs)
+    capped = zstandard.ZstdCompressionParameters.from_level(
+        level, source_size=MAX_BLOCK_SIZE, **logs
+    )
     return zstandard.ZstdCompressor(compression_params=capped)
 
 

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from blockhaul.runtime.limits import LEAST_CPUS
+
 _PROC = Path("/proc/self")
 
 
@@ -16,7 +18,7 @@ def core_count() -> int:
 
 def available_cpus() -> float:
     """An int, unless a quota makes it a fraction."""
-    cpus = min([core_count(), *_cpu_quotas()])
+    cpus = max(min([core_count(), *_cpu_quotas()]), LEAST_CPUS)
     return int(cpus) if cpus == int(cpus) else cpus
 
 

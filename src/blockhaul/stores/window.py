@@ -73,7 +73,6 @@ class Window:
                 self._add_in_flight(1)
                 return
             self._waiting.append(turn := threading.Event())
-            self._was_full = True
         try:
             while not turn.wait(0.2):
                 check()
@@ -94,6 +93,7 @@ class Window:
     def _add_in_flight(self, count: int) -> None:
         self._share_now()
         self._in_flight += count
+        self._was_full |= self._in_flight >= self.size
 
     def _share_now(self) -> float:
         now = self._clock()
@@ -116,7 +116,7 @@ class Window:
             return
         rate, trial, size = self._round_bytes / self._round_seconds, self._on_trial, self.size
         self._on_trial = None
-        if not (self._was_full or self._waiting):
+        if not self._was_full:
             pass  # the window held nothing back, so the round says nothing about it
         elif self._cuts:
             size += 1
