@@ -12,7 +12,17 @@ import time
 import traceback
 from pathlib import Path
 
-from benchmarks import limits, links, report, scaling, scenarios, targets, tracked, upkeep
+from benchmarks import (
+    diagnosis,
+    limits,
+    links,
+    report,
+    scaling,
+    scenarios,
+    targets,
+    tracked,
+    upkeep,
+)
 from benchmarks.bench import Bench, Key, fresh_directory
 from benchmarks.files import GIB
 from benchmarks.measure import BenchmarkError, Sample, UnavailableError, run
@@ -43,6 +53,7 @@ SCENARIOS = {
     "slow-link": (links.slow_link, targets.slow_link),
     "cores": (scaling.cores, targets.cores),
     "gil": (scaling.gil, targets.gil),
+    "doctor": (diagnosis.doctor, targets.doctor),
     "sparse-20": (scenarios.sparse_20, targets.sparse),  # last: it takes the kept volumes' space
 }
 TOOLS = [tool.name for tool in (Blockhaul, Floor, Restic, Borg, Kopia, Cinder)]

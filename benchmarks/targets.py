@@ -212,3 +212,8 @@ def cores(m: Medians) -> Targets:
 def gil(m: Medians) -> Targets:
     for key, sample in m.items():
         yield Target(f"{key.case}, {key.tool}: GIL held", sample.figure, 8, False, "%")
+
+
+def doctor(m: Medians) -> Targets:
+    right = sum(key.case == key.step for key in m)
+    yield Target("diagnoses that name the slowed part", 100 * right / len(m), 100, True, "%")

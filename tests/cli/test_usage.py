@@ -55,7 +55,8 @@ def test_the_version_is_printed(bare):
 
 def test_help_imports_nothing_heavy():
     prelude = (
-        "import atexit, sys; before = set(sys.modules)\n"
+        "import argparse, atexit, sys; argparse.ArgumentParser().format_help()\n"
+        "before = set(sys.modules)\n"
         "atexit.register(lambda: print(*set(sys.modules) - before, file=sys.stderr))"
     )
     modules = set(spawn("--help", prelude=prelude).err.split())

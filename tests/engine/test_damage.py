@@ -172,7 +172,9 @@ def test_two_blobs_that_trade_places_in_a_pack_are_not_restored(rig):
 def test_a_block_that_was_sealed_with_the_wrong_content_is_not_restored(rig, monkeypatch):
     real = Compressor.compress
     monkeypatch.setattr(
-        Compressor, "compress", lambda self, data: real(self, b"oops" if data == b"good" else data)
+        Compressor,
+        "compress",
+        lambda self, data, *level: real(self, b"oops" if data == b"good" else data, *level),
     )
     rig.backup(SparseVolume.of(b"good"))
     with pytest.raises(DamageError, match="does not match its hash"):

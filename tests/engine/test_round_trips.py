@@ -3,7 +3,7 @@ import io
 import pytest
 
 from blockhaul import Budget, Extent, StoreError, UsageError, VolumeError
-from blockhaul.engine import backup_volume
+from blockhaul.engine import backup_worker
 from tests.support.rig import BLOCK, Rig
 from tests.support.volumes import SparseVolume, noise
 
@@ -70,9 +70,9 @@ def test_the_holes_of_a_64_tib_volume_are_not_read(block_size):
 
 
 def test_zeros_are_neither_hashed_nor_stored(rig, monkeypatch):
-    hashed, real = [], backup_volume.hash_blob
+    hashed, real = [], backup_worker.hash_blob
     monkeypatch.setattr(
-        backup_volume, "hash_blob", lambda key, data: hashed.append(len(data)) or real(key, data)
+        backup_worker, "hash_blob", lambda key, data: hashed.append(len(data)) or real(key, data)
     )
     result = rig.backup(SparseVolume.of(bytes(200 * BLOCK) + b"x" + bytes(100 * BLOCK - 1)))
     assert (result.bytes_zero, result.bytes_new) == (299 * BLOCK, BLOCK)

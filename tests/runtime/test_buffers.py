@@ -4,7 +4,16 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from blockhaul.runtime.buffers import Arena, BufferPool, address_of, allocate, fill_zeros, is_zero
+from blockhaul.runtime.buffers import (
+    KIB,
+    MIB,
+    Arena,
+    BufferPool,
+    address_of,
+    allocate,
+    fill_zeros,
+    is_zero,
+)
 
 
 @pytest.mark.parametrize("size", [0, 1, 4095, 4096, 4097, 8192, 12_289])
@@ -58,3 +67,16 @@ def test_an_arena_lends_each_byte_once_and_a_large_taker_gets_its_turn():
 
     with ThreadPoolExecutor(12) as threads:
         assert all(threads.map(hold, range(100)))
+
+
+def test_threads_slice_what_they_borrow_from_an_arena_side_by_side():
+    """On free-threaded Python, plain slices of one view fail this."""
+    arena = Arena(MIB)
+
+    def slice_away(_):
+        for _ in range(300):
+            with arena.borrow(KIB) as buffer:
+                assert sum(len(buffer[n:]) for n in range(50)) == 50 * KIB - 1225
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(slice_away, range(4)))

@@ -19,7 +19,7 @@ from blockhaul.repository.map_reader import MapReader
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import Member
 from blockhaul.runtime.budget import FETCH_SIZE
-from blockhaul.runtime.buffers import Arena, allocate
+from blockhaul.runtime.buffers import Arena, allocate, part_of
 from blockhaul.runtime.pool import Pool, batched
 
 _WINDOW = 4096  # blocks planned together
@@ -121,7 +121,7 @@ def stream_volume(
     def fetch(request: tuple[int, int, list[tuple[int, Ref]]]) -> tuple[int, memoryview]:
         turn, piece, blocks = request
         offset = piece * FETCH_SIZE
-        out = ring[turn % depth * FETCH_SIZE :][: min(FETCH_SIZE, size - offset)]
+        out = part_of(ring, turn % depth * FETCH_SIZE, min(FETCH_SIZE, size - offset))
         reader.read_run(blocks, piece * per_piece, block_size, out)
         return offset, out
 

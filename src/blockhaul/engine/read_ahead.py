@@ -17,7 +17,7 @@ from blockhaul.repository.block_reader import BlockReader, SnapshotVolume, block
 from blockhaul.repository.map_reader import NODES_AT_ONCE, MapReader
 from blockhaul.repository.maps import FANOUT, FANOUT_BITS, LEAF, SLOT_MASK, Children
 from blockhaul.repository.repo import Repo
-from blockhaul.runtime.buffers import allocate
+from blockhaul.runtime.buffers import allocate, part_of
 from blockhaul.runtime.pool import Pool
 from blockhaul.volumes.base import Extent
 
@@ -43,13 +43,15 @@ class Fetcher:
 
     def start(self, window: _Window) -> None:
         try:
-            window.buffer = rest = self.free.pop()
+            window.buffer = self.free.pop()
         except IndexError:
-            window.buffer = rest = allocate(self.window_size)
+            window.buffer = allocate(self.window_size)
+        used = 0
         for span in block_spans(window.lengths):
             places = {}
             for ref in span:
-                places[ref], rest = rest[: window.lengths[ref]], rest[window.lengths[ref] :]
+                places[ref] = part_of(window.buffer, used, window.lengths[ref])
+                used += window.lengths[ref]
             fetch = self._pool.submit(self._fetch, places)
             window.blobs |= {ref: (fetch, place) for ref, place in places.items()}
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 from blockhaul.engine.leaves import Leaf
 from blockhaul.engine.runs import cut
 from blockhaul.runtime.budget import READ_SIZE, READS_AHEAD
-from blockhaul.runtime.buffers import KIB, MIB, BufferPool, is_zero
+from blockhaul.runtime.buffers import KIB, MIB, BufferPool, is_zero, part_of
 from blockhaul.runtime.job import Job
 from blockhaul.runtime.pool import Pool
 from blockhaul.runtime.stopwatch import Stopwatch
@@ -98,7 +98,10 @@ class _Reader:
             for piece in cut([run], max(1, READ_SIZE // block_size)):
                 while (place := self._free_place(self._length(piece))) is None:
                     yield self._oldest()
-                data, offset = self._ring[place.start : place.stop], piece.start * block_size
+                data, offset = (
+                    part_of(self._ring, place.start, len(place)),
+                    piece.start * block_size,
+                )
                 reading = self._threads.submit(self._volume.read_into, data, offset)
                 self._pending.append((piece, place, reading))
         yield from self._drain()

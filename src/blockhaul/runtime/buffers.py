@@ -25,6 +25,14 @@ def allocate(size: int) -> memoryview:
     return memoryview(region)
 
 
+def part_of(whole: memoryview, start: int, length: int) -> memoryview:
+    """A slice of what `allocate` gave, for another thread.
+
+    Plain slices share a counter that free-threaded Python does not lock (CPython gh-155606).
+    """
+    return memoryview(whole.obj)[start : start + length]
+
+
 def address_of(view: memoryview) -> int:
     """Where a writable, non-empty buffer starts."""
     return ctypes.addressof(ctypes.c_char.from_buffer(view))
@@ -100,7 +108,7 @@ class Arena:
                 self._freed.wait()
             self._taken[first : first + count] = b"\1" * count
         try:
-            yield self._region[first * self._GRAIN :][:size]
+            yield part_of(self._region, first * self._GRAIN, size)
         finally:
             with self._freed:
                 self._taken[first : first + count] = bytes(count)

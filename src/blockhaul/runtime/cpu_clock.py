@@ -21,7 +21,7 @@ class _ThreadClock(threading.local):
 class _ProcessClock:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._read = 0.0
+        self._read = time.process_time()
 
     def start(self) -> None:
         pass
@@ -36,6 +36,6 @@ clock: _ThreadClock | _ProcessClock = _ThreadClock()
 
 
 def count_whole_process() -> None:
-    """For a process that runs nothing but jobs. This takes in start-up, and librbd's threads."""
+    """For a process that runs nothing but jobs. This takes in the threads of libraries too."""
     global clock
     clock = _ProcessClock()

@@ -56,10 +56,10 @@ class _Mill:
         return spent
 
 
-def _serve(memory: memoryview, fd: int) -> None:
-    mill, channel = _Mill(memory), socket.socket(fileno=fd)
+def _serve(memory_fd: int, fd: int) -> None:
     decoder: msgspec.msgpack.Decoder[Hash | Seal] = msgspec.msgpack.Decoder(Hash | Seal)
     try:
+        mill, channel = _Mill(map_region(memory_fd)), socket.socket(fileno=fd)
         while message := channel.recv(LONGEST_MESSAGE):
             channel.send(msgspec.msgpack.encode(mill.answer(decoder.decode(message))))
     except ConnectionError:
@@ -73,9 +73,8 @@ def _serve(memory: memoryview, fd: int) -> None:
 def main(memory_fd: int, *channel_fds: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # the parent decides how the backup ends
         signal.signal(number, signal.SIG_IGN)
-    memory = map_region(memory_fd)
     for fd in channel_fds:
-        threading.Thread(target=_serve, args=(memory, fd)).start()
+        threading.Thread(target=_serve, args=(memory_fd, fd)).start()
 
 
 if __name__ == "__main__":

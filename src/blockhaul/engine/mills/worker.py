@@ -60,8 +60,9 @@ class MillWorker(Worker):
             plain += size
             for number in numbers[block_id]:
                 unit.place(number, ref)
+        payload = sum(sealed.lengths) - BLOB_OVERHEAD * len(sealed.lengths)
         self._account(unit, "compress", sealed.compressing, plain)
-        self._account(unit, "seal", sealed.sealing, sum(sealed.lengths))
+        self._account(unit, "seal", sealed.sealing, payload)
         return len(sealed.lengths)
 
     def _account(self, unit: Unit, stage: str, spent: Spent, size: int) -> None:

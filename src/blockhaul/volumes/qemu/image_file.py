@@ -12,6 +12,7 @@ from pathlib import Path
 
 from blockhaul.runtime.diskio import FLOCK
 from blockhaul.runtime.errors import BusyError, UsageError, VolumeError
+from blockhaul.runtime.shared_memory import memory_file
 from blockhaul.runtime.text import path_text
 from blockhaul.volumes.base import Extent
 from blockhaul.volumes.claims import claim_on_host
@@ -132,7 +133,7 @@ class Image:
         action, size = f"add a bitmap to {self.label}", info["virtual-size"]
         add = ["qemu-img", "bitmap", "--add", f"-g{GRANULARITY}"]
         marks = {"ruler": bitmaps.ruler_offsets(size), "seed": [bitmaps.seed_offset(size)]}
-        with open(os.memfd_create("marks"), "rb") as file:
+        with open(memory_file(), "rb") as file:
             model, cluster = path_of(file.fileno()), max(info["cluster-size"], GRANULARITY)
             options = f"compat=1.1,cluster_size={cluster}"
             run(action, "qemu-img", "create", "-f", "qcow2", "-o", options, model, str(size))

@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 from typing import IO
 
 from blockhaul.runtime.errors import VolumeError
+from blockhaul.runtime.shared_memory import memory_file
 from blockhaul.volumes.file import explained
 
 _PATIENCE = 600  # seconds; closing an image syncs it
@@ -98,7 +99,7 @@ def qemu_nbd(action: str, arguments: Sequence[str]) -> Iterator[str]:
 
 
 def _unnamed_file() -> IO[bytes]:
-    return open(os.memfd_create("blockhaul"), "w+b")
+    return open(memory_file(), "w+b")
 
 
 class _Child:

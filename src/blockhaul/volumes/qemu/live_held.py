@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from blockhaul.runtime.errors import BlockhaulError, VolumeError
 from blockhaul.runtime.guard import Guard
+from blockhaul.runtime.shared_memory import memory_file
 from blockhaul.volumes.base import Extent, Volume
 from blockhaul.volumes.nbd.volume import NbdVolume
 from blockhaul.volumes.qemu.bitmaps import (
@@ -127,7 +128,7 @@ def if_killed(module: str, *arguments: str, first: str = ":") -> Iterator[int]:
 
     That never happens before the shell command `first` has ended, whose status this yields.
     """
-    with open(os.memfd_create("blockhaul"), "wb", buffering=0) as flag:
+    with open(memory_file(), "wb", buffering=0) as flag:
         command = shlex.join([sys.executable, "-P", "-m", module, *arguments])
         guard = Guard(first, f"test -s /proc/{os.getpid()}/fd/{flag.fileno()} || exec {command}")
         try:
