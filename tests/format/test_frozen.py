@@ -81,3 +81,25 @@ def test_a_new_backup_builds_on_it(repository):
     result = repository.backup(PlainSource(volumes()[1]["disk"]), name="disk")
     assert (result.snapshot.parent, result.bytes_new) == (old.id, 0)
     assert result.snapshot.members[0].root == old.members[0].root
+
+
+def generation(number):
+    """Each keeps the first block, and has a second of its own."""
+    return SparseVolume.of(random_bytes(b"kept", 16384) + random_bytes(b"%d" % number, 16384))
+
+
+def test_what_forget_pin_prune_copy_and_verify_wrote_still_holds(tmp_path):
+    folder = shutil.copytree(FROZEN / "1-pruned", tmp_path / "copy")
+    assert [path.suffix for path in folder.glob("repository/data/*/*")].count(".1") == 1
+    with Repository.open(folder / "repository", KeyFile(folder / "full.key")) as repository:
+        (pinned,), (copied,) = repository.snapshots("disk"), repository.snapshots("machine")
+        (forgotten,) = repository.snapshots(forgotten=True)
+        assert pinned.pinned and pinned.verified and copied.original
+        repository.undo_forget(forgotten)
+        repository.prune(grace=0, max_unused=0)
+        for number, snapshot in enumerate((pinned, forgotten), 1):
+            assert (
+                restored(repository, snapshot, snapshot.members[0]) == generation(number).content()
+            )
+        assert restored(repository, copied, copied.members[0]) == volumes()[2]["system"].content()
+        assert repository.verify(read_data=True).ok
