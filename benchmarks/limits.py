@@ -59,7 +59,7 @@ def rates(bench: Bench) -> Samples:
 
 
 def least_memory(bench: Bench) -> Samples:
-    """Every job under `--memory 128M`, with a password, on MinIO: the image of /usr, the random
+    """Four commands under `--memory 128M`, with a password, on MinIO: the image of /usr, the random
     data, and a part of the image at the largest block size and the highest level."""
     part = bench.scratch / "part.img"
     with bench.workloads.usr().open("rb") as image:

@@ -24,7 +24,7 @@ from tests.support.volumes import noise
     [
         *((each, 20 * MIB) for each in ("20MiB/s", "20M", " 20 MB/s ", "20mib/S", "20MBps")),
         *((each, 12.5e6) for each in ("100Mbit/s", "100 mbit", "100Mbps", "0.1Gbit/s")),
-        ("4096", 4096),
+        ("4096B/s", 4096),
         ("Off", math.inf),
     ],
 )
@@ -33,7 +33,7 @@ def test_rates_are_read_as_people_write_them(text, rate):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "fast", "-1M", "0", "0Mbit/s", "10Mb/s", "10Mb", "1M/min", "1e9", "inf"]
+    "text", ["", "fast", "-1M", "0", "0Mbit/s", "10Mb/s", "10Mb", "1M/min", "1e9", "inf", "5000"]
 )
 def test_an_unclear_rate_is_refused(text):
     with pytest.raises(ArgumentTypeError):
@@ -57,7 +57,7 @@ def test_cpus_are_a_count_a_fraction_or_a_list():
     [
         (("--cpus", "0"), "must be 0.01 to"),
         (("--cpus", "0,9999"), "names core 9999"),
-        (("--limit-upload", "10"), "at least 1,024 bytes a second"),
+        (("--limit-upload", "10B"), "at least 1,024 bytes a second"),
         (("--limit-iops", "0"), "write off"),
         (("--cpus", "1", "--processes", "2"), "a core and 64 MiB for each"),
     ],
@@ -130,12 +130,20 @@ def test_background_and_pinning_reach_every_thread_and_ctrl_c_ends_a_wait(cli):
     with crawling_backup("--background", "--cpus", f"{core}-{core}") as job:
         threads = [thread.id for thread in psutil.Process(job.pid).threads()]
         assert len(threads) > 3
-        for thread in threads:
-            assert os.sched_getaffinity(thread) == {core}
+        assert all(os.sched_getaffinity(thread) == {core} for thread in threads)
+        threads.remove(next(t for t in threads if os.sched_getscheduler(t) != os.SCHED_IDLE))
+        for thread in threads:  # all but the one that starts hooks
             assert os.sched_getscheduler(thread) == os.SCHED_IDLE
             assert psutil.Process(thread).ionice().ioclass == psutil.IOPRIO_CLASS_IDLE
         job.terminate()
         assert job.wait(120) == 130
+
+
+@pytest.mark.slow
+def test_hooks_keep_the_usual_priority_in_the_background(cli):
+    hooks = "--pre-command", "nice >pre", "--post-command", "nice >post"
+    subprocess.run(command(*REPO, "backup", "disk", "--background", *hooks), check=True)
+    assert int(Path("pre").read_text()) == int(Path("post").read_text()) == os.nice(0)
 
 
 @pytest.mark.slow

@@ -1,9 +1,12 @@
 """Every byte, operation and CPU second of a job is put to its limit, in small enough parts."""
 
+import functools
 import io
 import os
+import threading
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -11,7 +14,7 @@ from blockhaul import Budget, Limits, Observer, Repository
 from blockhaul.runtime import cpu_clock
 from blockhaul.runtime.buffers import KIB, MIB
 from tests.support.rig import Rig, new_secret
-from tests.support.volumes import SparseVolume, noise
+from tests.support.volumes import PlainSource, SparseVolume, noise
 
 DATA = noise(3 * MIB)
 
@@ -23,11 +26,12 @@ class Ledger:
         self.budget = Budget(cpus, 256 * MIB, limits=Limits(**rates), processes=processes)
         self.taken, self.takers = defaultdict(list), set()
         for name, pacer in self.budget.limits.pacers.items():
-            pacer.take = lambda amount, job, *_, name=name: self._note(name, amount, job)
+            pacer.take = functools.partial(self._note, name)
 
-    def _note(self, name, amount, job):
-        self.taken[name].append(amount)
+    def _note(self, name, amount, job, rate, check):
+        self.taken[name].append(amount(rate()))
         self.takers.add(job)
+        return rate()
 
 
 @pytest.fixture(params=["directory", pytest.param("s3", marks=pytest.mark.slow)])
@@ -108,3 +112,33 @@ def test_the_cpu_time_of_threads_and_children_is_paid_for(monkeypatch, processes
     before = sum(os.times()[:4])
     rig.backup(volume, budget=ledger.budget, compression=16)
     assert 0.5 < sum(ledger.taken["cpus"]) / (sum(os.times()[:4]) - before) < 1.05
+
+
+def test_jobs_past_a_budgets_shares_wait_their_turn():
+    budget, rig = Budget(shared_by=2), Rig()
+    began, waiting, release = threading.Semaphore(0), threading.Semaphore(0), threading.Event()
+
+    class Held(Observer):
+        def note(self, message):
+            waiting.release()
+
+        def progress(self, progress):
+            if not vars(self):
+                self.has_begun = True
+                began.release()
+            release.wait()
+
+    def back_up(name):
+        source = PlainSource(SparseVolume.of(b"data"))
+        return rig.repo.backup(source, name=name, budget=budget, observer=Held())
+
+    with ThreadPoolExecutor(5) as threads:
+        results = threads.map(back_up, "abcde")
+        try:
+            assert all(each.acquire(timeout=60) for each in [began] * 2 + [waiting] * 3)
+            assert budget.jobs_running == 2
+            assert not began.acquire(timeout=0.05)
+        finally:
+            release.set()
+        assert len(list(results)) == 5
+    assert budget.jobs_running == 1

@@ -67,3 +67,9 @@ def test_the_buffers_of_any_budget_leave_room_for_the_interpreter():
 def test_an_impossible_budget_is_refused(wrong):
     with pytest.raises(UsageError):
         Budget(**wrong)
+
+
+def test_more_cores_never_mean_fewer_workers_than_threads_would_give():
+    for memory in range(128 * MIB, 2 * GIB, 64 * MIB):
+        least = Budget(8, memory).workers
+        assert all(Budget(cpus, memory).workers >= least for cpus in range(9, 70))

@@ -16,6 +16,10 @@ class Taker:
     pass
 
 
+def just(amount):
+    return lambda rate: amount
+
+
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0)
@@ -34,11 +38,11 @@ def sleepless(clock, lateness=lambda: 1e-6):
 def test_a_rate_holds_over_any_ten_seconds_despite_late_wake_ups(clock, rate):
     dice, taker, taken = random.Random(rate), Taker(), []
     pacer = sleepless(clock, lambda: dice.uniform(1e-6, 0.03))
-    pacer.take(0, taker, lambda: rate, lambda: None)
+    pacer.take(just(0), taker, lambda: rate, lambda: None)
     clock.now += 600  # idle time is not saved up
     while clock.now < 630:
         amount = dice.randint(1, portion(rate, 0.2, 1))
-        pacer.take(amount, taker, lambda: rate, lambda: None)
+        pacer.take(just(amount), taker, lambda: rate, lambda: None)
         taken.append((clock.now, amount))
     for start in (at for at, _ in taken if at < 620):
         moved = sum(amount for at, amount in taken if start <= at < start + 10)
@@ -49,8 +53,19 @@ def test_a_rate_holds_over_any_ten_seconds_despite_late_wake_ups(clock, rate):
 def test_a_wait_ends_when_the_rate_is_raised(clock, new_rate):
     pacer, taker = sleepless(clock), Taker()
     for _ in range(2):
-        pacer.take(10**6, taker, lambda: 1000 if clock.now < 5 else new_rate, lambda: None)
+        pacer.take(just(10**6), taker, lambda: 1000 if clock.now < 5 else new_rate, lambda: None)
     assert 5 <= clock.now < 5.3
+
+
+def test_a_lowered_rate_neither_stretches_a_debt_nor_lets_a_large_portion_through(clock):
+    pacer, taker, sizes = sleepless(clock), Taker(), []
+
+    def size(rate):
+        return portion(rate, 0.2, 1)
+
+    while clock.now < 10:
+        sizes.append(size(pacer.take(size, taker, lambda: 1024 if clock.now else 10**9, int)))
+    assert sum(sizes[1:]) == pytest.approx(10 * 1024, rel=0.03)
 
 
 def test_a_stopped_job_leaves_the_queue(clock):
@@ -58,19 +73,19 @@ def test_a_stopped_job_leaves_the_queue(clock):
         raise CancelledError("stopped")
 
     pacer, taker = sleepless(clock), Taker()
-    pacer.take(1000, taker, lambda: 1000, stopped)
+    pacer.take(just(1000), taker, lambda: 1000, stopped)
     with pytest.raises(CancelledError):
-        pacer.take(1000, taker, lambda: 1000, stopped)
-    pacer.take(1000, Taker(), lambda: 1000, lambda: None)
+        pacer.take(just(1000), taker, lambda: 1000, stopped)
+    pacer.take(just(1000), Taker(), lambda: 1000, lambda: None)
     assert clock.now == pytest.approx(1, abs=0.01)
 
 
 def test_a_job_with_many_threads_gets_no_more_than_one_with_few(clock):
     pacer, greedy, modest, served, threads = Pacer(), Taker(), Taker(), [], []
-    pacer.take(1, Taker(), lambda: 1, lambda: None)
+    pacer.take(just(1), Taker(), lambda: 1, lambda: None)
 
     def take(taker, amount):
-        pacer.take(amount, taker, lambda: 1, lambda: None)
+        pacer.take(just(amount), taker, lambda: 1, lambda: None)
         served.append(taker)
 
     def until(condition):

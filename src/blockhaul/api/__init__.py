@@ -1,4 +1,4 @@
-"""All that `import blockhaul` offers. Names that are not here may change in any release."""
+"""All that `import blockhaul` offers. Names that docs/api.md does not give may change."""
 
 from blockhaul.api.checking import Rebuilt, RepairResult
 from blockhaul.api.repository import Repository

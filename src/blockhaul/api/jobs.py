@@ -23,7 +23,8 @@ class Jobs:
         job = Job(budget, observer or self._observer, meters)
         with contextlib.suppress(IndexError):  # the first job pays for opening the repository
             job.absorb(self._opening_counts.pop())
-        yield self._repo.for_job(job)
+        with job.seated():
+            yield self._repo.for_job(job)
 
 
 def spelled(snapshot: str | Snapshot) -> str:

@@ -19,6 +19,7 @@ import msgspec
 
 from blockhaul.api import BlockhaulError, Budget, UsageError
 from blockhaul.cli.output import say
+from blockhaul.cli.units import counted
 
 _NAME = "blockhaul-limits-"
 _LONGEST_MESSAGE = 4096
@@ -113,7 +114,7 @@ def _apply(changes: Changes, budget: Budget) -> str | None:
             setattr(trial, name, value)
         if (changes.get("cpus") or 0) > budget.cores:
             raise UsageError(
-                f"it began with workers for {budget.cores} cores, and cannot use more; "
+                f"it began with workers for {counted(budget.cores, 'core')}, and cannot use more; "
                 "give fewer, or run it again"
             )
     except BlockhaulError as error:

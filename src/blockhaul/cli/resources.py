@@ -13,6 +13,7 @@ from blockhaul.cli.output import say
 from blockhaul.cli.units import size_text
 from blockhaul.runtime import cpu_clock
 from blockhaul.runtime.machine import memory_limit
+from blockhaul.runtime.priority import lower_priority
 
 RATES = ("upload", "download", "read", "iops")
 
@@ -29,8 +30,8 @@ def applied(arguments: Namespace) -> Iterator[None]:
         return
     if isinstance(arguments.cpus, frozenset):
         _pin(arguments.cpus)
-    if arguments.background:
-        _lower_priority()
+    if arguments.background and (error := lower_priority()):
+        say(f"warning: --background could not take the lowest priority ({error}); use the limits")
     given = {name: getattr(arguments, name, None) for name in ("cpus", "memory", "processes")}
     chosen: dict[str, Any] = {
         name: value for name, value in given.items() if isinstance(value, int | float)
@@ -66,14 +67,3 @@ def _pin(cores: frozenset[int]) -> None:
             f"{','.join(map(str, sorted(allowed)))}; choose among those"
         )
     os.sched_setaffinity(0, cores)
-
-
-def _lower_priority() -> None:
-    import psutil  # slow to import
-
-    try:
-        os.setpriority(os.PRIO_PROCESS, 0, 19)
-        psutil.Process().ionice(psutil.IOPRIO_CLASS_IDLE)
-        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
-    except (OSError, psutil.Error) as error:
-        say(f"warning: --background could not take the lowest priority ({error}); use the limits")

@@ -19,7 +19,8 @@ def parse_size(text: str) -> int:
 def parse_rate(text: str) -> float:
     """In bytes a second, and infinite for `off`. Bytes count as in sizes, and bits in thousands."""
     spelled = text.strip().lower()
-    if re.search(r"[\d KMG]b(/s)?$", text.strip()):
+    # Other tools read a bare number as KiB a second.
+    if re.search(r"[\d KMG]b(/s)?$|^[\d.]*[1-9][\d.]*$", text.strip()):
         raise ArgumentTypeError(
             f"'{text}' is unclear; write bytes as 20MiB/s and bits as 100Mbit/s"
         )

@@ -28,7 +28,7 @@ _DAY = 86400
 _RECENT = 7  # snapshots, from which a backup is estimated
 _NAMES_AT_ONCE = 4
 # How backups and restores work by default.
-_DATA_PACK, _META_PACK, _WINDOW = 32 * MIB, 2 * MIB, 4096
+_DATA_PACK, _META_PACK, _WINDOW = 16 * MIB, 2 * MIB, 4096
 _BACKUP_OVERHEAD = 8  # puts and listings besides those of packs: lease, looks, index, snapshot
 
 

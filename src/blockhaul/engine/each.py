@@ -48,7 +48,8 @@ def backup_each(
 ) -> list[Outcome]:
     """In the order of `sources`. `on_outcome` hears of each as it ends, one at a time."""
     whole, reporting = repo.job, threading.Lock()
-    budget = replace(whole.budget, shared_by=min(jobs, len(sources)))
+    at_once = min(jobs, len(sources))
+    budget = replace(whole.budget, shared_by=whole.budget.shared_by * at_once)
 
     def one(source: str) -> Outcome:
         with whole.part(budget, _Relay(whole, source)) as job:
@@ -64,5 +65,5 @@ def backup_each(
         return outcome
 
     whole.begin(f"{len(sources)} sources", 0)
-    with Pool(whole, budget.shared_by, "each") as pool:
+    with Pool(whole, at_once, "each") as pool:
         return list(pool.map(one, sources, ahead=len(sources)))

@@ -9,6 +9,7 @@ from blockhaul.runtime.buffers import MIB
 from blockhaul.runtime.errors import UsageError
 from blockhaul.runtime.limits import LEAST_CPUS, Limits
 from blockhaul.runtime.machine import available_cpus, memory_limit, physical_memory
+from blockhaul.runtime.seats import Seats
 
 MIN_MEMORY = 128 * MIB
 MAX_CPUS = 1024
@@ -21,6 +22,7 @@ FETCH_SIZE = 4 * MIB
 _MOST_THREADS = 8  # workers that one interpreter feeds before they queue for its lock
 _THREADS_PER_PROCESS = 4
 _PROCESS_MEMORY = 24 * MIB
+_WORKER_MEMORY = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,9 @@ class Budget:
     `cpus` may be a fraction, and is by default what the affinity and the cgroup quota allow.
     `memory` is by default 256 MiB, and 64 MiB more for each core past the second, up to a quarter
     of the machine's and three quarters of the cgroup's. `index_memory` is the part of it for the
-    dedupe index. With `shared_by`, that many jobs run side by side within it. `processes` is how
-    many a backup's workers are spread over; by default, as many as the GIL calls for.
+    dedupe index. `shared_by` jobs run side by side within it, and any more wait their turn.
+    `processes` is how many a backup's workers are spread over; by default, as many as the GIL
+    calls for.
     """
 
     cpus: float = field(default_factory=available_cpus)
@@ -40,6 +43,7 @@ class Budget:
     shared_by: int = 1
     limits: Limits = field(default_factory=Limits, compare=False)
     processes: int | None = None
+    seats: Seats = field(default_factory=Seats, init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not LEAST_CPUS <= self.cpus <= MAX_CPUS:
@@ -51,15 +55,17 @@ class Budget:
         if not 0 <= self._all_index_bytes <= self.total // 8:
             raise UsageError("the index may take at most an eighth of the memory; give it less")
         most = self._all_buffer_bytes // _LEAST_BUFFERS
-        if not 1 <= self.shared_by <= most:
+        if self.shared_by < 1 or (self.processes is not None and self.processes < 1):
+            raise UsageError("the number of jobs or processes cannot be below 1; give 1 or more")
+        if self.shared_by > most:
             raise UsageError(
-                f"{self.total // MIB} MiB of memory can run 1 to {most} jobs at once, not "
+                f"{self.total // MIB} MiB of memory limits the jobs at once to {most}, not "
                 f"{self.shared_by}; give fewer, or 32 MiB more memory for each further one"
             )
-        if self.processes is not None and not 1 <= self.processes <= self._most_processes:
+        if self.processes is not None and self.processes > self._most_processes:
             raise UsageError(
-                f"{self.cpus:g} cores and {self.total // MIB} MiB of memory can feed 1 to "
-                f"{self._most_processes} processes a job, not {self.processes}; give fewer, "
+                f"the cores ({self.cpus:g}) and {self.total // MIB} MiB of memory limit a job's "
+                f"processes to {self._most_processes}, not {self.processes}; give fewer, "
                 "or a core and 64 MiB for each"
             )
 
@@ -75,6 +81,10 @@ class Budget:
     def cores(self) -> int:
         """How many threads may compute at once."""
         return math.ceil(self.cpus)
+
+    @property
+    def jobs_running(self) -> int:
+        return max(1, min(len(self.seats), self.shared_by))
 
     @property
     def _all_index_bytes(self) -> int:
@@ -104,8 +114,10 @@ class Budget:
         count = self.processes
         if count is None:
             has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
-            is_needed = has_gil and self.cores > _MOST_THREADS
-            wanted = max(2, -(-self._job_cores // _THREADS_PER_PROCESS)) if is_needed else 1
+            each = _WORKER_MEMORY + _PROCESS_MEMORY // _THREADS_PER_PROCESS
+            workers = min(self._job_cores, self._all_buffer_bytes // self.shared_by // each)
+            is_needed = has_gil and min(self.cores, workers * self.shared_by) > _MOST_THREADS
+            wanted = max(2, -(-workers // _THREADS_PER_PROCESS)) if is_needed else 1
             count = min(wanted, self._most_processes)
         return count if count > 1 else 0
 
@@ -116,7 +128,7 @@ class Budget:
     @property
     def workers(self) -> int:
         """Threads that hash, compress and seal. Each has its reads ahead and an open pack."""
-        return max(1, min(self._job_cores, self._buffer_bytes // (16 * MIB)))
+        return max(1, min(self._job_cores, self._buffer_bytes // _WORKER_MEMORY))
 
     @property
     def _pack_bytes(self) -> int:

@@ -6,6 +6,8 @@ import signal
 import subprocess
 from collections.abc import Mapping
 
+from blockhaul.runtime.priority import at_usual_priority
+
 # The shell outlives us. It goes on to the second command when its stdin closes, and never before
 # the first has ended. A handler, unlike an ignored signal, is not passed on to the commands.
 _SCRIPT = """
@@ -29,6 +31,16 @@ class Guard:
             for name, value in os.environ.items()
             if not (name.startswith("BLOCKHAUL_") and name.endswith("PASSWORD"))
         }
+        # An application may be frozen until the second command has run.
+        at_usual_priority(lambda: self._start(first, second, environment, variables))
+
+    def _start(
+        self,
+        first: str,
+        second: str,
+        environment: Mapping[str, str],
+        variables: Mapping[str, str] | None,
+    ) -> None:
         self._relay = subprocess.Popen(
             ["/bin/sh", "-c", _RELAY],
             stdin=subprocess.PIPE,

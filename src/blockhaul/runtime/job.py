@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from blockhaul.runtime import cpu_clock
 from blockhaul.runtime.budget import Budget
 from blockhaul.runtime.errors import CancelledError
-from blockhaul.runtime.limits import Resource
+from blockhaul.runtime.limits import Resource, portion
 from blockhaul.runtime.machine import core_count
 from blockhaul.runtime.meter import Meter
 
@@ -198,7 +198,18 @@ class Job:
         """Wait until the limit on a resource allows this much more."""
         if self._rate(resource):
             pacer = self.budget.limits.pacers[resource]
-            pacer.take(amount, self, lambda: self._rate(resource), self.check)
+            pacer.take(lambda rate: amount, self, lambda: self._rate(resource), self.check)
+
+    def next_portion(self, resource: Resource, most: int, seconds: float, least: int) -> int:
+        """Wait to move some of `most` bytes: about `seconds` of the rate, as it is by then."""
+        if not self._rate(resource):
+            return most
+        pacer = self.budget.limits.pacers[resource]
+
+        def size(rate: float | None) -> int:
+            return min(most, portion(rate, seconds, least))
+
+        return size(pacer.take(size, self, lambda: self._rate(resource), self.check))
 
     def pace_cpu(self) -> None:
         """Pay for the CPU time used since the last call."""
@@ -242,10 +253,16 @@ class Job:
             self.check()
             self._parts.add(part)
         try:
-            yield part
+            with part.seated():
+                yield part
         finally:
             with self._lock:
                 self._parts.remove(part)
+
+    def seated(self) -> contextlib.AbstractContextManager[None]:
+        """Hold one of the budget's shares."""
+        waiting = "waiting for another job on this budget; to run more at once, raise its shared_by"
+        return self.budget.seats.one_of(self.budget.shared_by, lambda: self.note(waiting))
 
     def check(self) -> None:
         """Raise if the job has been stopped."""

@@ -68,41 +68,50 @@ class Pacer:
         self._arrivals = itertools.count()
         self._next_place: WeakKeyDictionary[object, float] = WeakKeyDictionary()
         self._place_served = 0.0
-        self._balance = 0.0
+        self._balance = 0.0  # in seconds, so that a lower rate does not stretch an old debt
+        self._rate_of_debt = math.inf
         self._filled_at: float | None = None
 
     def take(
         self,
-        amount: float,
+        amount: Callable[[float | None], float],
         taker: object,
         rate: Callable[[], float | None],
         check: Callable[[], None],
-    ) -> None:
-        """Wait until what was taken before is paid off. `check` may end the wait by raising."""
+    ) -> float | None:
+        """Wait until what was taken before is paid off, then take the `amount` for the rate.
+
+        Returns that rate. `check` may end the wait by raising.
+        """
         with self._changed:
             place = max(self._place_served, self._next_place.get(taker, 0.0))
-            self._next_place[taker] = place + amount
+            self._next_place[taker] = place + amount(rate())
             ticket = place, next(self._arrivals)
             bisect.insort(self._queue, ticket)
             try:
                 while current := rate():
                     debt = self._seconds_in_debt(current)
                     if self._queue[0] == ticket and not debt:
-                        self._balance -= amount
+                        self._balance -= amount(current) / current
+                        self._rate_of_debt = current
                         break
                     check()
                     self._changed.wait(min(debt or _LOOK_UP_EVERY, _LOOK_UP_EVERY))
                 self._place_served = place
+                return current
             finally:
                 self._queue.remove(ticket)
                 self._changed.notify_all()
 
     def _seconds_in_debt(self, rate: float) -> float:
+        if self._balance < 0 and rate > self._rate_of_debt:
+            self._balance *= self._rate_of_debt / rate
+            self._rate_of_debt = rate
         now = time.monotonic()
         if self._filled_at is not None:
-            self._balance = min(self._balance + (now - self._filled_at) * rate, _BURST * rate)
+            self._balance = min(self._balance + now - self._filled_at, _BURST)
         self._filled_at = now
-        return max(0.0, -self._balance / rate)
+        return max(0.0, -self._balance)
 
 
 def portion(rate: float | None, seconds: float, least: int) -> int:

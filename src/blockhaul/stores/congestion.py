@@ -23,7 +23,7 @@ class Link:
     def upload_rate(self, job: Job) -> float | None:
         """The bytes a second that a job can count on, if anything is known yet."""
         rates = [rate for rate in (self.uploads.rate, job.budget.limits.upload) if rate]
-        return min(rates) / job.budget.shared_by if rates else None
+        return min(rates) / job.budget.jobs_running if rates else None
 
 
 class CongestionStore(StoreWrapper):

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 
 from blockhaul.runtime.buffers import KIB, MIB, Bytes
 from blockhaul.runtime.job import Job
-from blockhaul.runtime.limits import portion
 from blockhaul.stores.base import Store
 from blockhaul.stores.wrapper import Reply, StoreWrapper
 
@@ -20,11 +19,10 @@ def portions(data: Bytes, least: int) -> Iterator[memoryview]:
     """For a back end: `data` in the pieces to send, each when the upload limit allows it."""
     job, view = _sender.get(), memoryview(data)
     while view:
-        size = portion(job.budget.limits.upload if job else None, _SECONDS_SENT_AT_ONCE, least)
-        size = min(size, _MOST_SENT_AT_ONCE)
-        piece, view = view[:size], view[size:]
+        size = min(len(view), _MOST_SENT_AT_ONCE)
         if job:
-            job.pace("upload", len(piece))
+            size = job.next_portion("upload", size, _SECONDS_SENT_AT_ONCE, least)
+        piece, view = view[:size], view[size:]
         yield piece
 
 
@@ -51,9 +49,9 @@ class ThrottledStore(StoreWrapper):
         """In short ranges. Reading a long one slowly would let the kernel fetch megabytes ahead."""
         done = 0
         while True:
-            size = portion(self._job.budget.limits.download, _SECONDS_FETCHED_AT_ONCE, 4 * KIB)
+            rest = len(buffer) - done
+            size = self._job.next_portion("download", rest, _SECONDS_FETCHED_AT_ONCE, 4 * KIB)
             piece = buffer[done:][:size]
-            self._job.pace("download", len(piece))
             count = super().get_into(name, offset + done, piece)
             done += count
             if count < len(piece) or done == len(buffer):

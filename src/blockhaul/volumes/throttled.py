@@ -22,9 +22,9 @@ class ThrottledVolume(Volume):
     def read_into(self, buffer: memoryview, offset: int) -> None:
         done = 0
         while done < len(buffer):
-            most = portion(self._limits.read, _SECONDS_AT_ONCE, 1)
-            piece = buffer[done:][: max(min(most, self._most_at_once()), self._inner.least_read)]
-            self._job.pace("read", len(piece))
+            least = self._inner.least_read
+            most = min(len(buffer) - done, max(self._most_at_once(), least))
+            piece = buffer[done:][: self._job.next_portion("read", most, _SECONDS_AT_ONCE, least)]
             self._job.pace("iops", _operations(piece))
             self._inner.read_into(piece, offset + done)
             done += len(piece)
