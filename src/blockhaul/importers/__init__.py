@@ -1,0 +1,1 @@
+"""Reading the repositories of other backup tools."""
