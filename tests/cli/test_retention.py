@@ -50,11 +50,27 @@ def test_rules_show_why_each_snapshot_stays(cli, ids):
         f"{ids[0][:8]}  2020-03-01 14:00:00  db    forget",
         f"{ids[1][:8]}  2020-03-01 16:00:00  db    keep    daily",
         f"{ids[2][:8]}  2020-03-02 14:00:00  db    keep    last, daily",
+        "the rules go by local time: UTC (UTC+0000)",
         "would forget 1 of 3 snapshots",
     ]
     done = cli(*rules)
     assert (done.out.splitlines()[-1], "--undo" in done.err) == ("forgot 1 of 3 snapshots", True)
     assert (listed(cli), listed(cli, "--forgotten")) == (ids[1:], ids[:1])
+
+
+@pytest.mark.parametrize(("zone", "offset"), [("Asia/Tokyo", "+0900"), ("Asia/Tokio", "+0000")])
+def test_rules_name_the_offset_that_they_went_by(cli, saved, zone, offset):
+    with local_zone(zone):
+        assert f"(UTC{offset})" in cli("forget", "--all", "--keep-daily", "1", "--dry-run").out
+
+
+def test_snapshots_warns_of_damage_that_no_verify_has_placed(cli, saved):
+    flip_a_bit("data")
+    assert cli("snapshots").err == ""
+    assert cli("restore", "db", "out", "--salvage").status == 4
+    assert "damage was found" in cli("snapshots").err
+    cli("verify")
+    assert cli("snapshots").err == ""
 
 
 def test_rules_go_by_the_users_zone_and_json_by_utc(cli, ids):

@@ -1,5 +1,6 @@
 """Forgetting by id and by rules, pins, and undoing. tests/simulation has the races with prunes."""
 
+import contextlib
 from datetime import UTC
 from zoneinfo import ZoneInfo
 
@@ -18,7 +19,7 @@ from blockhaul.repository.marks import Mark, put_mark
 from blockhaul.repository.prunes import record_name
 from tests.support.dates import dated, local_zone
 from tests.support.prunes import HandPrune
-from tests.support.rig import BLOCK, Rig, new_secret
+from tests.support.rig import BLOCK, BUDGET, Rig, new_secret
 from tests.support.volumes import SparseVolume, noise
 
 DAY = 86400
@@ -315,6 +316,23 @@ def test_a_snapshot_that_was_found_damaged_has_a_stand_in(rig):
         damaged = rig.backup(SparseVolume.of(noise(BLOCK))).snapshot.id
     rig.memory.flip(*packs, 100)
     assert not rig.repo.verify(read_data=True).ok
+    result = rig.repo.forget_by_rules(LAST, everything=True)
+    assert (why(result), gone(result)) == ({sound: ("stand-in",), damaged: ("last",)}, [old])
+
+
+@pytest.mark.parametrize("area", ["data/", "meta/"])
+@pytest.mark.parametrize("finder", ["restore", "salvage", "copy"])
+def test_damage_that_any_reader_met_gets_a_stand_in(rig, finder, area):
+    old, sound = backups(rig, 2)
+    with rig.new_objects(area) as packs:
+        damaged = rig.backup(SparseVolume.of(noise(BLOCK))).snapshot.id
+    rig.memory.flip(*packs, 20)
+    if finder == "copy":
+        assert not rig.repo.copy(Rig().repo, budget=BUDGET).ok
+    else:
+        with contextlib.suppress(DamageError):
+            target = SparseVolume(BLOCK)
+            rig.repo.restore(damaged, target, overwrite=True, salvage=finder == "salvage")
     result = rig.repo.forget_by_rules(LAST, everything=True)
     assert (why(result), gone(result)) == ({sound: ("stand-in",), damaged: ("last",)}, [old])
 

@@ -14,6 +14,7 @@ from blockhaul.engine.catalog import Entry, list_entries, time_of
 from blockhaul.engine.forget import FORGET, change_marks
 from blockhaul.engine.names import MAX_NAME_LENGTH, check_label
 from blockhaul.engine.rules import Keep
+from blockhaul.engine.standing import touched_by_damage
 from blockhaul.repository.proofs import last_verified
 from blockhaul.repository.repo import Repo
 from blockhaul.runtime.errors import NoSnapshotError, UsageError
@@ -75,19 +76,14 @@ def forget_by_rules(
     repo: Repo, keep: Keep, selection: Selection, zone: tzinfo | None, *, dry_run: bool
 ) -> ForgetResult:
     entries = _select(repo, selection)
-    verified = last_verified(repo)
-    damaged = {
-        entry.key.id
-        for entry in entries
-        if entry.stored and (found := verified(entry.stored)) and found.damaged
-    }
+    doubts = _doubts(repo, entries)
     by_name: defaultdict[str, list[Entry]] = defaultdict(list)
     for entry in entries:
         by_name[entry.key.tag].append(entry)
     decisions = {
         each.id: each
         for group in by_name.values()
-        for each in _decide(repo, group, damaged, keep, zone)
+        for each in _decide(repo, group, doubts, keep, zone)
     }
     going = [entry for entry in entries if not decisions[entry.key.id].reasons]
     for marked in change_marks(repo, going, FORGET, dry_run=dry_run):
@@ -97,13 +93,23 @@ def forget_by_rules(
     return ForgetResult(in_order, dry_run, repo.job.warnings)
 
 
+def _doubts(repo: Repo, entries: list[Entry]) -> list[set[str]]:
+    """The ids that a verify found damaged, and those along with all that recorded damage touches.
+
+    Each set gets its stand-ins, as a restore blames a whole pack, and so perhaps sound snapshots.
+    """
+    snapshots, verified = [entry.stored for entry in entries if entry.stored], last_verified(repo)
+    damaged = {each.key.id for each in snapshots if (found := verified(each)) and found.damaged}
+    return [damaged, damaged | touched_by_damage(repo, snapshots)]
+
+
 def _decide(
-    repo: Repo, entries: list[Entry], damaged: set[str], keep: Keep, zone: tzinfo | None
+    repo: Repo, entries: list[Entry], doubts: list[set[str]], keep: Keep, zone: tzinfo | None
 ) -> list[Decision]:
     present = time.time_ns() + _CLOCK_SLACK * 10**9
     times = {e.key.id: time_of(e.key) for e in entries if e.stored and e.key.time <= present}
     reasons = keep.reasons(times, zone)
-    if not damaged.isdisjoint(times):
+    for damaged in (each for each in doubts if not each.isdisjoint(times)):
         sound = {each: moment for each, moment in times.items() if each not in damaged}
         reasons = {each: ["stand-in"] for each in keep.reasons(sound, zone)} | reasons
     decisions = []

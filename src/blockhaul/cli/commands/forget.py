@@ -95,4 +95,12 @@ def _print_decisions(result: ForgetResult) -> None:
         for each in sorted(result.decisions, key=lambda each: each.name or "")
     ]
     print_table(without_empty_columns(["ID", "TIME", "NAME", "TAGS", "ACTION", "WHY"], rows))
+    print_lines(zone_line(result))
     print_lines(f"{verb} {len(result.forgotten):,} of {counted(len(rows), 'snapshot')}")
+
+
+def zone_line(result: ForgetResult) -> str:
+    """A misspelt TZ silently means UTC, and the offset gives that away."""
+    times = (each.time.astimezone() for each in result.decisions)
+    zones = dict.fromkeys(f"{time:%Z} (UTC{time:%z})" for time in times)
+    return f"the rules go by local time: {', '.join(zones)}"

@@ -18,7 +18,7 @@ from blockhaul.api import (
 )
 from blockhaul.api.settings import check_setting, check_source, rules_of
 from blockhaul.cli.commands.backup import backup_document, backup_options, print_backup
-from blockhaul.cli.commands.forget import forget_document
+from blockhaul.cli.commands.forget import forget_document, zone_line
 from blockhaul.cli.commands.prune import prune_document, prune_lines
 from blockhaul.cli.connect import budget_of, connect, named_repository
 from blockhaul.cli.documents import Document
@@ -111,6 +111,8 @@ class _Steps:
             )
         self.results["forget"] = forget_document(result)
         verb, seen = "would forget" if dry_run else "forgot", len(result.decisions)
+        if seen:
+            self._print(zone_line(result))
         self._print(f"{verb} {len(result.forgotten):,} of {counted(seen, 'snapshot')}")
         if unreadable := [each.id for each in result.decisions if each.name is None]:
             raise DamageError(f"snapshot {unreadable[0]} is unreadable; run `blockhaul repair`")
