@@ -209,6 +209,21 @@ def test_a_damaged_snapshot_stops_no_other(rig, other, volume, area):
     assert_equal_copies(rig, other, result)
 
 
+def test_a_copy_that_is_known_to_be_damaged_is_warned_of_until_it_is_repaired(rig, other, volume):
+    rig.backup(volume)
+    [copied] = copy(rig, other).snapshots
+    other.memory.delete(other.memory.names("data/")[0])
+    assert not other.repo.verify().ok
+    for wanted in ((), ("disk",)):
+        [warning] = copy(rig, other, *wanted).warnings
+        assert copied.copy in warning
+        assert "blockhaul repair -r" in warning
+    rig.backup(SparseVolume.of(b"unrelated"), "sound")
+    assert not any("repair" in each for each in copy(rig, other, "sound").warnings)
+    other.repo.repair(copy=rig.repo)
+    assert copy(rig, other).warnings == ()
+
+
 def test_a_snapshot_that_is_pruned_meanwhile_is_no_damage(rig, other, volume):
     [snapshot] = history(rig, volume, 1)
     prune, packs = HandPrune(rig), rig.memory.names("data/")

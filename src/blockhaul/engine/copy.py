@@ -1,6 +1,7 @@
 """Copying snapshots to another repository. Each copy is a backup, with all that that promises."""
 
 import contextlib
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -11,6 +12,7 @@ from blockhaul.engine.catalog import Entry, find_entry, time_of, usable
 from blockhaul.engine.copy_plan import Base, Holdings, entries_of, survey
 from blockhaul.engine.copy_source import Shares, SnapshotSource, original_of
 from blockhaul.engine.reading import PrunedError, minding_prunes
+from blockhaul.engine.standing import touched_by_damage
 from blockhaul.engine.thaw import Thaw, Thawing, check_tier, explaining_frozen, needs_thawing, thaw
 from blockhaul.repository.checks import recording_damage
 from blockhaul.repository.keyring import PackId
@@ -134,6 +136,7 @@ class _Copy:
 
     def run(self) -> tuple[list[Copied], Thaw | None]:
         options, thawed, outcomes = self._options, None, []
+        self._warn_of_damaged_copies()
         if options.dry_run or needs_thawing(self._source):
             packs: set[PackId] = set()
             holdings, nodes = Holdings(self._there, self._known), NodeReader(self._source)
@@ -153,6 +156,19 @@ class _Copy:
             self._follow_up(entry, holdings)
             options.on_outcome(outcomes[-1])
         return outcomes, thawed
+
+    def _warn_of_damaged_copies(self) -> None:
+        """They count as present, so no copy mends them."""
+        originals = {original_of(entry.stored) for entry in self._chosen if entry.stored}
+        kept = (e.stored for e in self._there if e.stored and e.mark.state != "forgotten")
+        present = [each for each in kept if original_of(each) in originals]
+        if present and (damaged := touched_by_damage(self._destination, present)):
+            there, here = (shlex.quote(r.store.location) for r in (self._destination, self._source))
+            more = f" and {len(damaged) - 1:,} more" * (len(damaged) > 1)
+            self._job.warn(
+                f"the destination has damage in snapshot {min(damaged)}{more}, which copying does "
+                f"not mend; run `blockhaul repair -r {there} --from {here}`"
+            )
 
     def _settle(
         self,
