@@ -6,6 +6,7 @@ import pytest
 from blockhaul import Budget
 from blockhaul.engine import dedupe
 from blockhaul.repository.keyring import Keyring
+from tests.engine.test_thaw import ColdRig
 from tests.support.prunes import HandPrune
 from tests.support.rig import BLOCK, Rig
 from tests.support.volumes import SparseVolume, TrackingSource, noise
@@ -149,3 +150,25 @@ def test_a_long_history_of_small_backups_adds_few_requests_to_a_small_one(rig):
     rig.store.log.clear()
     rig.backup(SparseVolume.numbered(4 * MIB // BLOCK))
     assert 0 < len(rig.store.requests("get", "index/")) <= 16
+
+
+@pytest.mark.parametrize("name", ["disk", "another"])
+def test_what_was_cut_off_a_cold_pack_is_stored_again(name):
+    rig, volume = ColdRig("STANDARD_IA"), SparseVolume.of(noise(600 * BLOCK))
+    rig.memory.is_thawed = lambda name: True
+    rig.backup(volume)
+    pack = max(rig.memory.names("data/"), key=rig.memory.size)
+    rig.memory.objects[pack] = rig.memory.objects[pack][: rig.memory.size(pack) // 2]
+    result = rig.backup(volume, name, rescan=True)
+    assert any(f"{pack} was cut short" in each for each in result.warnings)
+    assert rig.memory.data_gets == []
+    assert rig.restored(result.snapshot) == volume.content()
+
+
+def test_a_later_generation_of_a_cold_pack_may_be_shorter():
+    rig, volume = ColdRig("STANDARD_IA"), SparseVolume.of(noise(8 * BLOCK))
+    rig.backup(volume)
+    [pack] = rig.memory.names("data/")
+    rig.memory.put(pack.removesuffix("0") + "1", bytes(4 * BLOCK))
+    result = rig.backup(volume, rescan=True)
+    assert (result.bytes_new, result.warnings) == (0, ())

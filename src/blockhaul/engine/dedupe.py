@@ -6,15 +6,16 @@ import math
 import threading
 from collections.abc import Iterable
 from itertools import accumulate
+from typing import NamedTuple
 
-from blockhaul.repository.blobs import BlobId, Ref
+from blockhaul.repository.blobs import BLOB_OVERHEAD, BlobId, Ref
 from blockhaul.repository.checks import Damage
 from blockhaul.repository.index_files import HINT_SIZE, IndexFile, list_index, write_index
 from blockhaul.repository.index_sample import IndexSample
 from blockhaul.repository.keyring import DATA, PackId
 from blockhaul.repository.leases import Lease
 from blockhaul.repository.pack_reader import PackReader
-from blockhaul.repository.packs import newest_generation, pack_name
+from blockhaul.repository.packs import TABLE_OVERHEAD, Generation, newest_generation, pack_name
 from blockhaul.repository.repo import Repo
 from blockhaul.runtime.buffers import KIB, MIB
 from blockhaul.runtime.errors import DamageError
@@ -30,6 +31,11 @@ _MOST_INDEX_FILES = 4096  # the largest; what the rest hold is found through sec
 _PRICE_OF_LISTING = MIB
 _PRICE_PER_FILE = 256 * KIB
 _PRICE_PER_HINT = 128
+
+
+class _Held(NamedTuple):
+    ordinals: int  # a bit for each blob in the pack
+    listed: Generation | None = None  # of a cold pack, whose length nothing else proves
 
 
 class Dedupe:
@@ -50,7 +56,7 @@ class Dedupe:
         self._step: int = earlier._step if earlier else BLOCKS_PER_INDEX_FILE
         self._price: float = _PRICE_OF_LISTING
         self._packs = PackReader(repo, DATA)
-        self._ordinals: Lru[PackId, int] = Lru(1 << 14)
+        self._known: Lru[PackId, _Held] = Lru(1 << 14)
         self._unindexed: list[Ref] = []
         self.run: dict[BlobId, Ref] = {}
 
@@ -88,13 +94,19 @@ class Dedupe:
 
     def is_sound(self, ref: Ref) -> bool:
         """Whether its pack is whole, still holds it, and is not known to be bad there."""
-        return ref not in self._damage and bool(self._held(ref.pack) >> ref.ordinal & 1)
+        if ref in self._damage:
+            return False
+        ordinals, listed = self._held(ref.pack)
+        if listed and listed.size < _least_size(ref, listed.number):
+            self._known.put(ref.pack, self._refuse(f"{listed.name} was cut short"))
+            return False
+        return bool(ordinals >> ref.ordinal & 1)
 
     def check_packs(self, packs: Iterable[PackId]) -> None:
         """Ask about many packs side by side, ahead of `is_sound`."""
         job = self._repo.job
         with Pool(job, job.budget.fetchers, "packs") as pool:
-            pool.run(self._held, [pack for pack in packs if self._ordinals.get(pack) is None])
+            pool.run(self._held, [pack for pack in packs if self._known.get(pack) is None])
 
     def note_durable(self, refs: list[Ref]) -> None:
         with self._lock:
@@ -117,21 +129,28 @@ class Dedupe:
         files = (file for file, _ in list_index(self._repo) if allowed(file.number))
         return heapq.nlargest(_MOST_INDEX_FILES, files, key=lambda file: file.count)
 
-    def _held(self, pack: PackId) -> int:
-        """A bit for each blob in the pack."""
-        if (held := self._ordinals.get(pack)) is None:
+    def _held(self, pack: PackId) -> _Held:
+        if (held := self._known.get(pack)) is None:
             try:
                 held = self._ask(pack)
             except DamageError as error:
-                self._repo.job.warn(f"{error}, so it is not reused; run `blockhaul verify`")
-                held = 0
-            self._ordinals.put(pack, held)
+                held = self._refuse(str(error))
+            self._known.put(pack, held)
         return held
 
-    def _ask(self, pack: PackId) -> int:
+    def _ask(self, pack: PackId) -> _Held:
         if not self._repo.is_cold:  # the table lies last, and so proves the pack's length
             table = self._packs.newest_layout(pack, remember=False).table
-            return sum(1 << ordinal for ordinal in table)
-        if newest_generation(self._repo.store, DATA, pack) is None:
+            return _Held(sum(1 << ordinal for ordinal in table))
+        if (listed := newest_generation(self._repo.store, DATA, pack)) is None:
             raise DamageError(f"{pack_name(DATA, pack)} is missing")
-        return -1  # a cold pack is not read, and is never shrunk
+        return _Held(-1, listed)  # a cold pack is not read, and is never shrunk
+
+    def _refuse(self, problem: str) -> _Held:
+        self._repo.job.warn(f"{problem}, so it is not reused; run `blockhaul verify`")
+        return _Held(0)
+
+
+def _least_size(ref: Ref, generation: int) -> int:
+    """Of a pack that holds it. A repair's generation has other offsets, and may compress better."""
+    return (BLOB_OVERHEAD if generation else ref.offset + ref.length) + TABLE_OVERHEAD
