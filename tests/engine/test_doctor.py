@@ -1,14 +1,15 @@
 import pytest
 
 from benchmarks import diagnosis
-from blockhaul import Budget, StoreError
+from blockhaul import Budget, Limits, StoreError
 from blockhaul.api.diagnosing import Diagnosis
 from blockhaul.engine.doctor import store as store_part
 from blockhaul.engine.doctor.cpu import CpuReport
-from blockhaul.engine.doctor.source import SourceReport
+from blockhaul.engine.doctor.source import SourceReport, measure_source
 from blockhaul.engine.doctor.store import Features, StoreReport
 from blockhaul.engine.doctor.verdict import judge
 from blockhaul.runtime.errors import DeniedError
+from blockhaul.runtime.job import Job
 from tests.protection.site import Site
 from tests.support.programs import require
 from tests.support.rig import BLOCK, BUDGET, Rig
@@ -134,6 +135,39 @@ def test_uploads_that_take_all_of_the_cpu_are_not_blamed_on_the_store(cpus, bott
     verdict = judge(Budget(cpus=cpus), None, cpu, store)
     assert verdict.bottleneck == bottleneck
     assert verdict.rates["cpu"] == pytest.approx(cpus / (cpus / 50 + 0.49 / 10))
+
+
+@pytest.mark.parametrize(
+    ("limits", "rate"),
+    [({"read": 4096}, 4096), ({"iops": 1}, 256 << 10), ({"read": 100_000, "iops": 1}, 8192)],
+)
+def test_no_more_is_read_than_the_limits_allow_in_the_time(limits, rate, monkeypatch):
+    monkeypatch.setattr(Job, "pace", lambda *_: None)
+    job = Job(Budget(cpus=2, limits=Limits(**limits)))
+    report, _ = measure_source(job, PlainSource(SparseVolume.of(noise(4 << 20))), BLOCK, 3)
+    assert (report.bytes_read, report.read_rate) == (3 * rate, rate)
+
+
+def test_no_more_is_moved_than_the_limits_allow_in_the_time(rig, monkeypatch):
+    monkeypatch.setattr(Job, "pace", lambda *_: None)
+    rig.backup(SparseVolume.of(noise(16 * BLOCK)))
+    job = Job(Budget(limits=Limits(upload=1024, download=2048)))
+    found = store_part.measure_store(rig.inside().for_job(job), 3)
+    assert found.bytes_uploaded <= 3 * 1024
+    assert 0 < round(found.upload_rate) <= 1024
+    assert 0 < round(found.download_rate) <= 2048
+
+
+@pytest.mark.parametrize(("limit", "is_held"), [(2000, True), (10**6, False)])
+@pytest.mark.parametrize("part", ["read", "upload"])
+def test_waiting_for_a_limit_does_not_count_against_the_cpu(part, limit, is_held):
+    verdict = judge(
+        Budget(cpus=1, limits=Limits(**{part: limit})),
+        SourceReport("disk", 9999, 1000, 500, 1990, 0, False, 0.1 * (part == "read")),
+        CpuReport(10**6, 1, 1, 1, {"compress": 0.5}, True),
+        StoreReport("store", 0, 1990, 10, 0, 0, 0, Features(), 0.1 * (part == "upload")),
+    )
+    assert (verdict.rates["cpu"] == pytest.approx(10**6)) == is_held
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """How fast a source reads, from its real data at places all over it, and a sample of that data."""
 
+import math
 import random
 import threading
 import time
@@ -12,14 +13,16 @@ from blockhaul.engine.leaves import plan_leaves
 from blockhaul.runtime.budget import READ_SIZE, READS_AHEAD
 from blockhaul.runtime.buffers import KIB, MIB, allocate, is_zero
 from blockhaul.runtime.job import Job
+from blockhaul.runtime.limits import Limits, portion
 from blockhaul.runtime.pool import Pool
 from blockhaul.volumes.base import Extent, Volume
 from blockhaul.volumes.source import Request, Source
-from blockhaul.volumes.throttled import ThrottledVolume
+from blockhaul.volumes.throttled import OPERATION_SIZE, ThrottledVolume
 
 _STRIPES = 64
 _WINDOW = 4 * MIB  # read in order, before the next stripe has its turn
 _FIRST_READ_SIZE = 64 * KIB  # doubled while reads are quick, so that a slow source ends in time
+_SECONDS_OF_A_READ = 0.1  # under a limit, which then lets it through in one piece
 _SAMPLE_SIZE = 16 * MIB
 
 _Piece = tuple[Volume, Extent]
@@ -54,18 +57,36 @@ def measure_source(
         reading = _Reading(job, volumes, block_size, seconds, skip_cached=True)
         if cached := reading.skipped > 9 * reading.total:
             reading = _Reading(job, volumes, block_size, seconds, skip_cached=False)
-    total = reading.total
+    total, ceiling = reading.total, read_ceiling(job.budget.limits)
     report = SourceReport(
         name=source.identity,
         size=sum(volume.size for volume in volumes),
         data_size=data_size,
         bytes_read=total,
-        read_rate=total / reading.seconds if total else None,
+        # A limit lets the first read through at once.
+        read_rate=min(total / reading.seconds, ceiling) if total else None,
         zero_share=reading.zeros / total if total else 0.0,
         cached=cached,
         cores_used=reading.cores,
     )
-    return report, reading.sample
+    return report, _joined(reading.sample, block_size)
+
+
+def read_ceiling(limits: Limits) -> float:
+    """The most bytes a second that the limits let a backup read."""
+    operation = min(OPERATION_SIZE, portion(limits.read, _SECONDS_OF_A_READ, Volume.least_read))
+    return min(limits.read or math.inf, (limits.iops or math.inf) * operation)
+
+
+def _joined(pieces: Sequence[bytes], block_size: int) -> list[bytes]:
+    """Short reads would make the CPU seem slower than it is on whole blocks."""
+    blocks: list[bytes] = []
+    for piece in pieces:
+        if blocks and len(blocks[-1]) + len(piece) <= block_size:
+            blocks[-1] += piece
+        else:
+            blocks.append(piece)
+    return blocks
 
 
 def _data_size(volumes: Sequence[Volume], seconds: float) -> int:
@@ -98,7 +119,15 @@ class _Reading:
         self.sample: list[bytes] = []
         self._job, self._block_size, self._skip_cached = job, block_size, skip_cached
         self._limited = {volume: ThrottledVolume(volume, job) for volume in volumes}
-        self._read_size, self._quick = _FIRST_READ_SIZE, seconds / 8
+        limits, self._quick = job.budget.limits, seconds / 8
+        self._read_size = OPERATION_SIZE if limits.iops else _FIRST_READ_SIZE
+        self._longest = min(
+            portion(limits.read, _SECONDS_OF_A_READ, 1),
+            portion(limits.iops, _SECONDS_OF_A_READ, 1) * OPERATION_SIZE,
+        )
+        # The threads queue for a limit, so the deadline alone would let each commit to a read.
+        self._bytes_left = (limits.read or math.inf) * seconds
+        self._operations_left = (limits.iops or math.inf) * seconds
         self._seen, self._random = 0, random.Random(0)
         self._counting, self._planning = threading.Lock(), threading.Lock()
         self._pieces = _pieces(volumes, block_size, lambda: self._read_size)
@@ -122,13 +151,21 @@ class _Reading:
 
     def _next(self) -> _Piece | None:
         with self._planning:
+            if min(self._bytes_left, self._operations_left) <= 0:
+                return None
             while time.perf_counter() < self._deadline or not (self._seen or self.skipped):
                 piece = next(self._pieces, None)
                 if not (piece and self._skip_cached and piece[0].instant_reader(*piece[1])):
                     self._seen += piece is not None
-                    return piece
+                    return piece and self._within_limits(*piece)
                 self.skipped += piece[1].length
             return None
+
+    def _within_limits(self, volume: Volume, extent: Extent) -> _Piece:
+        length = min(extent.length, max(self._longest, volume.least_read))
+        self._bytes_left -= length
+        self._operations_left -= -(-length // OPERATION_SIZE)
+        return volume, Extent(extent.offset, length)
 
     def _note(self, data: memoryview) -> None:
         size = self._block_size

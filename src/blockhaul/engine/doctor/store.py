@@ -5,6 +5,7 @@ of a cold repository is read. What the credentials do not allow to be tested is 
 """
 
 import contextlib
+import math
 import os
 import statistics
 import time
@@ -80,8 +81,9 @@ def measure_store(repo: Repo, seconds: float) -> StoreReport:
         upload = None
         if features.put_if_absent is not None:
             most = MOST_BYTES if features.delete else MOST_BYTES_LEFT
-            upload = _rate(probes.upload, seconds, most)
-        objects = probes.stored or _packs(repo)
+            upload = _rate(probes.upload, seconds, most, job.budget.limits.upload)
+        # A low limit on uploads leaves probes that are too small to time a download.
+        objects = [each for each in probes.stored if each.size >= _FIRST_ROUND] or _packs(repo)
         download = _download_rate(repo, objects, seconds) if features.ranges else None
     finally:
         left = probes.remove()
@@ -243,13 +245,19 @@ def _download_rate(repo: Repo, objects: Sequence[ObjectInfo], seconds: float) ->
             found = sum(pool.map(get, range(count)))
         return timer.read().seconds if found == count else None
 
-    return _rate(download, seconds, MOST_BYTES)
+    return _rate(download, seconds, MOST_BYTES, job.budget.limits.download)
 
 
-def _rate(transfer: Callable[[int], float | None], seconds: float, most: int) -> float | None:
+def _rate(
+    transfer: Callable[[int], float | None], seconds: float, most: int, limit: float | None = None
+) -> float | None:
     """That of the last of growing rounds, each sized by the one before so that it ends in time."""
     size, spent, rate = _FIRST_ROUND, 0.0, None
+    if limit:
+        size = min(size, math.ceil(limit * seconds / 4))
     while (took := transfer(size)) is not None:
+        if limit:  # it lets a piece through at once, and makes the next one wait for that
+            took = max(took, size / limit)
         rate, spent, most = size / took, spent + took, most - size
         following = int(min(4 * size, rate * (seconds - spent), most))
         if following <= size:

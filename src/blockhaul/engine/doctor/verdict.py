@@ -1,11 +1,12 @@
 """From the three measurements to the slowest of them, and what to do about it."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from blockhaul.engine.doctor.cpu import CpuReport
-from blockhaul.engine.doctor.source import SourceReport
+from blockhaul.engine.doctor.source import SourceReport, read_ceiling
 from blockhaul.engine.doctor.store import StoreReport
 from blockhaul.runtime.budget import Budget
 
@@ -64,6 +65,11 @@ def _shared_cpu_rate(
         "cpu": cpu.cores_obtained,
         "store": store.cores_used,
     }
+    # Under a limit, CPU time goes on waiting and on small pieces, and does not follow the bytes.
+    if source and _CLOSE * (source.read_rate or 0) >= read_ceiling(budget.limits):
+        cores["source"] = 0
+    if _CLOSE * (store.upload_rate or 0) >= (budget.limits.upload or math.inf):
+        cores["store"] = 0
     seconds_a_byte = sum(cores[part] / rate for part, rate in rates.items() if rate)
     available = cpu.cores_obtained * max(1, budget.cpus / budget.workers)
     return min(alone, available / seconds_a_byte) if seconds_a_byte else alone
