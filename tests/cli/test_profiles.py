@@ -193,7 +193,7 @@ def test_a_profiles_limits_and_metrics_file_reach_the_job(run, bare):
         ("retention.keep-last = 0", "profiles.p.retention has no rule"),
         ('retention = { keep-last = 1, tags = "t" }', "none of the profile's tags"),
         ("cpus = 0", "profiles.p.cpus: the number of CPUs"),
-        ("limit-upload = 100", "profiles.p.limit-upload: the upload limit must be"),
+        ("limit-upload = 100", "profiles.p.limit-upload: '100' is unclear"),
         ("retention = 7", "profiles.p.retention must be a table"),
         ("prune.grace = 3", "profiles.p.prune.grace: '3' is not a duration"),
         ('key-file = "k"\npassword-file = "p"', "keep one"),
@@ -284,3 +284,41 @@ def test_systemd_accepts_the_shipped_units(tmp_path):
     done = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True)
     assert done.returncode == 0
     assert "blockhaul" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        ('metrics-file = "m.prom"\ncpus = "1000-1001"', ()),
+        ('metrics-file = "m.prom"\nretention.keep-last = 0', ()),
+        ('metrics-file = "m.prom"\nmetrics-listen = "http"', ()),
+        ("not TOML", ("--metrics-file", "m.prom")),
+    ],
+)
+def test_a_run_that_is_refused_is_recorded_as_a_failure(run, text, flags):
+    write(f'sources = "disk"\nname = "db"\n{text}')
+    assert run(*flags).failed(2, "error: ")
+    seen = Exposed("m.prom")
+    assert seen.last("failure", "command", command="run", profile="p") > 0
+    assert flags or seen.last("failure", name="db") > 0
+
+
+def test_a_refusal_that_cannot_be_recorded_is_still_the_error(run):
+    write('sources = "disk"\nmetrics-file = "missing/m.prom"\ncpus = "1000-1001"')
+    assert run().failed(2, "error: --cpus names core 1000")
+
+
+@pytest.mark.slow
+def test_a_profile_works_in_a_locale_that_cannot_spell_it(cli):
+    Path("disk").rename("dïsk")
+    Path("p.toml").write_text(
+        f'{DEFAULTS}[profiles."ñ"]\nsources = "dïsk"\nname = "bücher"\ntags = "é"\n'
+        'metrics-file = "ü.prom"\nretention.keep-last = 1'
+    )
+    Path("p.toml").chmod(0o644)
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    for flags in (["--dry-run"], [], []):
+        done = spawn("run", "ñ", "--config", "p.toml", *flags, env=ascii_only)
+        assert (done.status, done.err) == (0, "")
+    assert names(cli) == ["bücher"]
+    assert Exposed("ü.prom").last("success", name="bücher") > 0

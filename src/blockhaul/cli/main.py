@@ -45,16 +45,19 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _execute(arguments: Namespace) -> int:
-    from blockhaul.cli.observing import observed  # these load the engine
+    from blockhaul.cli.observing import observed, recording_failure  # these load the engine
     from blockhaul.cli.resources import applied
 
     with contextlib.ExitStack() as stack:
-        if getattr(arguments, "profile", None):
-            from blockhaul.cli.profiles import profiled
+        # `observed` starts threads, so it must follow `applied`, and cannot see these fail.
+        with recording_failure(arguments):
+            if getattr(arguments, "profile", None):
+                from blockhaul.cli.profiles import profiled
 
-            stack.enter_context(profiled(arguments))
-        stack.enter_context(applied(arguments))
-        return observed(arguments, load(arguments.command))
+                stack.enter_context(profiled(arguments))
+            stack.enter_context(applied(arguments))
+            command = load(arguments.command)
+        return observed(arguments, command)
 
 
 def load(command: str) -> Callable[[Namespace], int]:

@@ -4,11 +4,11 @@ import contextlib
 import os
 import re
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from blockhaul.api import UsageError
 from blockhaul.cli.output import say
-from blockhaul.cli.statuses import DONE
+from blockhaul.cli.statuses import DONE, FAILED
 
 _FLAGS = ("metrics_listen", "metrics_file", "trace")
 _ADDRESS = r"(?:(?:\[([^\[\]]+)\]|([^:\[\]]*)):)?([0-9]{1,5})"
@@ -29,12 +29,12 @@ def observed(arguments: Namespace, command: Callable[[Namespace], int]) -> int:
     name = arguments.command + " --dry-run" * bool(getattr(arguments, "dry_run", False))
     profile = getattr(arguments, "profile", None) or ""
     with contextlib.ExitStack() as stack:
-        address = None if listen is None else parse_address(listen)
         metrics.command(name, profile, "start")
         if path is not None:
             stack.enter_context(metrics.textfile(path, warn=_warn))
         try:
-            if address is not None:
+            if listen is not None:
+                address = parse_address(listen)
                 port = stack.enter_context(metrics.serve(address[1], address[0]))
                 if address[1] == 0:
                     say(f"serving metrics on port {port} of {address[0]}")
@@ -49,14 +49,28 @@ def observed(arguments: Namespace, command: Callable[[Namespace], int]) -> int:
             metrics.command(name, profile, event)
 
 
+@contextlib.contextmanager
+def recording_failure(arguments: Namespace) -> Iterator[None]:
+    """For what comes before `observed`. It starts no thread unless that fails."""
+    try:
+        yield
+    except BaseException:
+        only_the_file = Namespace(**vars(arguments) | {"metrics_listen": None, "trace": None})
+        try:
+            observed(only_the_file, lambda _: FAILED)
+        except UsageError as error:  # it must not hide the first
+            _warn(str(error))
+        raise
+
+
 def _backup_name(arguments: Namespace) -> str | None:
     """The default name is known once the sources are, which `connect` notes."""
     backs_up = arguments.command == "backup" or (
         arguments.command == "run" and not arguments.dry_run
     )
-    if not backs_up or arguments.each:
+    if not backs_up or getattr(arguments, "each", None):  # `run` has these once its profile is read
         return None
-    return arguments.name or getattr(arguments, "default_name", None)
+    return getattr(arguments, "name", None) or getattr(arguments, "default_name", None)
 
 
 def parse_address(text: str) -> tuple[str, int]:

@@ -20,6 +20,7 @@ from blockhaul.cli.profile_file import (
     read_profile,
 )
 from blockhaul.cli.secrets import names_secret
+from blockhaul.runtime.text import path_text, system_text
 
 # botocore prefers these to any profile or file, and a profile that names one means it.
 _AMBIENT_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
@@ -30,9 +31,8 @@ _OBSERVING = ("metrics-file", "metrics-listen", "trace")
 def profiled(arguments: Namespace) -> Iterator[None]:
     """Give `arguments` all that `backup` takes, and `retention` and `prune` (mappings, or None)."""
     arguments.config = find_file(arguments.config)
-    profile = read_profile(arguments.config, arguments.profile)
+    profile = read_profile(arguments.config, path_text(arguments.profile))
     profile = _anchored(profile, os.path.dirname(arguments.config))
-    _check(profile, f"{arguments.config}: profiles.{arguments.profile}", arguments.command)
     if arguments.command == "doctor" or arguments.dry_run:  # neither is a run to be recorded
         for key in ("metrics-file", "trace"):
             if key in profile and not os.access(folder := os.path.dirname(profile[key]), os.W_OK):
@@ -47,6 +47,8 @@ def profiled(arguments: Namespace) -> Iterator[None]:
         flags = flags_of(table)
         values = {flags[key].dest: value for key, value in profile.get(table, {}).items()}
         setattr(arguments, table, values if table in profile else None)
+    # Last, so that a refusal is recorded in the profile's metrics-file.
+    _check(profile, f"{arguments.config}: profiles.{arguments.profile}", arguments.command)
     with _environment(_s3_variables(profile.get("s3", {}))):
         yield
 
@@ -72,12 +74,12 @@ def _anchored(profile: Table, folder: str) -> Table:
         if key == "s3":
             return _anchored(value, folder)
         if key in ("sources", "each"):
-            return [anchored(each, folder, is_pattern=key == "each") for each in value]
+            return [anchored(system_text(each), folder, is_pattern=key == "each") for each in value]
         if key.endswith("-command"):
-            return f"cd {shlex.quote(folder)} || exit; {value}"
+            return f"cd {shlex.quote(folder)} || exit; {system_text(value)}"
         is_path = key.endswith("-file") or key in ("trace", "ca-bundle")
         if is_path or (key == "repository" and "://" not in value and value[:3].lower() != "s3:"):
-            return os.path.join(folder, os.path.expanduser(value))
+            return os.path.join(folder, os.path.expanduser(system_text(value)))
         return value
 
     return {key: one(key, value) for key, value in profile.items()}
@@ -101,7 +103,7 @@ def _environment(variables: Mapping[str, str | None]) -> Iterator[None]:
             if value is None:
                 os.environ.pop(name, None)
             else:
-                os.environ[name] = value
+                os.environ[name] = system_text(value)
 
     before = {name: os.environ.get(name) for name in variables}
     assign(variables)
