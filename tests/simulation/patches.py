@@ -131,6 +131,7 @@ def _patches():
         (repo, "_wrap", _only_retrying),
         (job.Job, "pace_cpu", lambda *_: None),
         (job.Job, "sleep", _sleep),
+        (job.Job, "seated", lambda _: contextlib.nullcontext()),  # processes share no budget
         (os, "urandom", random.randbytes),
         (keyring, "X25519PrivateKey", keys),
         (pool, "ThreadPoolExecutor", _InlineExecutor),
