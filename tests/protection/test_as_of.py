@@ -106,3 +106,11 @@ def test_a_prune_stops_at_what_is_hidden_or_overwritten_until_that_is_undone(sit
         site.s3.copy_object(**place, CopySource=place | {"VersionId": first["VersionId"]})
     site.ok("prune")
     site.ok("verify", "--read-data")
+
+
+def test_verify_notices_a_hidden_snapshot_without_object_lock(site):
+    site.backup()
+    site.ok("verify")
+    site.s3.delete_object(**site.at(site.names("snapshots/")[0]))
+    outcome = site.run("verify")
+    assert (outcome.status, "hidden by a delete marker" in outcome.out) == (4, True)

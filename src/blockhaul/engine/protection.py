@@ -72,10 +72,23 @@ def protection_problems(
 ) -> list[str]:
     """Asks the store for the lock on each of these snapshots and packs, and on what opens them.
 
+    On any versioned bucket, locked or not, it also looks for hidden and overwritten records.
     `packs_by_area` has the ids of the packs that the snapshots use, under "data" and "meta".
     """
+    if repo.store.read_only:
+        return []
+    problems = _lock_problems(repo, snapshots, packs_by_area)
+    with contextlib.suppress(DeniedError):  # these credentials may not list versions
+        if repo.store.is_versioned() and (found := _first_tampering(repo, _RECORDS)):
+            problems.append(f"{found}; `--as-of TIME` opens the repository as it was before")
+    return problems
+
+
+def _lock_problems(
+    repo: Repo, snapshots: Iterable[StoredSnapshot], packs_by_area: Mapping[str, Iterable[PackId]]
+) -> list[str]:
     lock, store = repo.config.object_lock, repo.store
-    if lock is None or store.read_only:
+    if lock is None:
         return []
     if not store.may_have_versions:
         repo.job.warn(f"this repository was made with Object Lock, which {store.location} lacks")
@@ -92,11 +105,8 @@ def protection_problems(
         (key.object_name for key in keys),
         *(_newest_names(repo, area, set(packs)) for area, packs in packs_by_area.items()),
     )
-    problems = [_weak_locks(repo, lock.seconds, recorded, names)]
-    with contextlib.suppress(DeniedError):  # these credentials may not list versions
-        if found := _first_tampering(repo, _RECORDS):
-            problems.append(f"{found}; `--as-of TIME` opens the repository as it was before")
-    return [problem for problem in problems if problem]
+    problem = _weak_locks(repo, lock.seconds, recorded, names)
+    return [problem] if problem else []
 
 
 def refuse_if_tampered(repo: Repo, *, renew_locks: bool = False) -> None:
