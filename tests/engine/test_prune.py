@@ -3,9 +3,12 @@
 import pytest
 
 from blockhaul import BlockhaulError, DamageError, Repository, StoreError, UsageError
+from blockhaul.cli.commands.prune import prune_lines
 from blockhaul.engine.prune import plan, supersede_records
 from blockhaul.repository.prunes import record_name
 from blockhaul.runtime.errors import DeniedError, StoreFullError
+from tests.support.prunes import HandPrune
+from tests.support.repairs import BLOB, is_sound, known_damage, one_pack, repair
 from tests.support.rig import BLOCK, Rig, new_secret
 from tests.support.volumes import SparseVolume, noise
 
@@ -169,12 +172,16 @@ def test_a_listing_that_fails_deletes_nothing(rig, old, prefix):
     assert rig.store.requests("delete", ("data/", "meta/", "snapshots/")) == []
 
 
-def test_a_blob_that_reads_back_wrong_is_not_copied_over_its_pack(rig, old):
+def test_a_blob_that_reads_back_wrong_is_not_copied_over_its_pack(rig, volume, old):
     pack = max(rig.memory.names("data/"), key=lambda name: len(rig.memory.objects[name]))
     rig.memory.flip(pack, 100)
-    (deferred,) = rig.repo.prune(**NOW).deferred
+    result = rig.repo.prune(**NOW)
+    (deferred,) = result.deferred
     assert (deferred.objects, "damaged" in deferred.reason) == (1, True)
+    assert result.damaged_packs == (pack.removesuffix(".0"),)
     assert pack in rig.memory.objects
+    assert rig.backup(volume).bytes_new == BLOCK
+    assert rig.streamed("disk") == volume.bytes()
 
 
 def test_a_write_only_key_prunes(rig, volume, old):
@@ -263,15 +270,6 @@ def test_unreadable_records_stop_prunes_until_they_are_superseded(rig, volume, o
     assert rig.streamed("disk") == volume.bytes()
 
 
-def test_a_prune_notices_that_all_its_records_are_lost(rig, volume):
-    rig.repo.prune()
-    rig.backup(volume)
-    for name in rig.memory.names("prunes/"):
-        rig.memory.delete(name)
-    with pytest.raises(DamageError, match="prunes/ are lost"):
-        rig.repo.prune()
-
-
 def test_maps_are_read_once_however_many_snapshots_share_them():
     def downloaded_of_maps(snapshots):
         rig, volume = Rig(), SparseVolume.numbered(300)
@@ -288,3 +286,89 @@ def test_maps_are_read_once_however_many_snapshots_share_them():
 def test_a_negative_option_is_refused(rig, option):
     with pytest.raises(UsageError, match="0 or more"):
         rig.repo.prune(**{option: -1})
+
+
+def healed_and_harmed_again(rig):
+    """Each of a pack's two generations has the only good copy of a blob."""
+    volume, first = one_pack(rig)
+    rig.memory.flip(first, 100)
+    rig.repo.verify(read_data=True)
+    assert repair(rig, None, volume).ok
+    rig.memory.flip(first[:-1] + "1", BLOB + 100)
+    return first
+
+
+@pytest.mark.parametrize(("on_record", "write_only"), [(True, False), (True, True), (False, False)])
+def test_an_older_generation_stays_while_the_newest_is_damaged(rig, on_record, write_only):
+    first, pruner = healed_and_harmed_again(rig), rig.repo
+    if write_only:
+        rig.repo.add_key(secret := new_secret(), write_only=True)
+        pruner = Repository.open(rig.store, secret)
+    if on_record:
+        rig.repo.verify(read_data=True)
+        assert pruner.prune(dry_run=True).bytes_freed == 0
+    assert pruner.prune().damaged_packs == (first.removesuffix(".0"),)
+    assert repair(rig).blobs_healed == 1
+    assert (pruner.prune().damaged_packs, len(rig.memory.names("data/"))) == ((), 1)
+    assert is_sound(rig)
+
+
+def test_a_shrink_does_not_give_way_to_a_damaged_generation(rig, old):
+    pack = max(rig.memory.names("data/"), key=rig.memory.size)
+
+    def be_first(verb, name):
+        if (verb, name) == ("put", pack[:-1] + "1"):
+            sound = rig.memory.objects[pack]
+            rig.memory.flip(HandPrune(rig).shrink(pack), 100)
+            rig.memory.put(pack, sound)
+
+    rig.store.before = be_first
+    assert rig.repo.prune(**NOW).damaged_packs
+    assert pack in rig.memory.objects
+
+
+def test_a_blob_that_is_misread_once_is_no_damage(rig, old, monkeypatch):
+    def misread(*_):
+        raise DamageError("a bit flipped on the way")
+
+    monkeypatch.setattr("blockhaul.engine.prune.shrink.decrypt_blob", misread)
+    result = rig.repo.prune(**NOW)
+    assert (result.packs_shrunk, result.damaged_packs, bool(known_damage(rig))) == (0, (), False)
+
+
+@pytest.mark.parametrize("area", ["snapshots/", "meta/"])
+def test_a_damaged_snapshot_in_its_grace_period_is_named(rig, volume, other, area):
+    with rig.new_objects(area) as added:
+        damaged = rig.backup(volume).snapshot
+    rig.repo.forget(damaged)
+    rig.memory.flip(added[0], 40)
+    with pytest.raises(DamageError, match=rf"{damaged.id} is damaged.*forgotten already.*grace 0"):
+        rig.repo.prune()
+    assert rig.repo.prune(**NOW).snapshots_removed == 2
+
+
+def test_a_dry_run_defers_young_cold_packs_as_the_prune_does(rig, volume):
+    rig.memory.objects.clear()
+    options = {"block_size": BLOCK, "storage_class": "DEEP_ARCHIVE"}
+    rig.repo = Repository.create(rig.store, rig.secret, **options)
+    rig.repo.forget(rig.backup(volume).snapshot)
+    told, done = rig.repo.prune(dry_run=True, **NOW), rig.repo.prune(**NOW)
+    assert (told.bytes_freed, told.deferred) == (done.bytes_freed, done.deferred)
+    assert told.deferred[0].bytes // BLOCK == 40
+
+
+def test_nothing_is_rewritten_where_only_records_can_be_deleted(rig, old, other):
+    rig.store.before = deny("data/", "meta/")
+    result = rig.repo.prune(**NOW)
+    assert (result.packs_shrunk, result.bytes_unused // BLOCK) == (0, 10)
+
+
+def test_a_prune_that_grows_the_store_says_so(rig, old):
+    rig.store.before = deny("data/")
+    assert "the store grew by" in "".join(prune_lines(rig.repo.prune(**NOW), dry_run=False))
+
+
+def test_a_dead_after_that_would_fence_live_backups_is_warned_of(rig):
+    assert "give 10m or more" in rig.repo.prune(dead_after=9 * MINUTE).warnings[0]
+    assert rig.repo.prune(dead_after=10 * MINUTE).warnings == ()
+    assert rig.repo.prune(dead_after=0, exclusive=True).warnings == ()

@@ -3,7 +3,7 @@
 import pytest
 
 from blockhaul import NoSnapshotError, Repository
-from blockhaul.repository.checks import tidy_checks
+from blockhaul.repository.checks import Damage, tidy_checks
 from blockhaul.repository.index_files import list_index
 from tests.support.prunes import HandPrune
 from tests.support.repairs import BLOB, is_sound, known_damage, repair
@@ -52,8 +52,10 @@ def scene():
 
 
 @pytest.fixture
-def blind(scene):
-    """A write-only key cannot check blocks, so its prune carries a damaged one along."""
+def blind(scene, monkeypatch):
+    """A write-only key cannot check blocks, so its prune carries a damaged one along, if it read
+    the records of damage before that was found."""
+    monkeypatch.setattr("blockhaul.engine.prune.soundness.read_damage", lambda *_: Damage())
     scene.rig.repo.add_key(secret := new_secret(), write_only=True)
     return Repository.open(scene.rig.store, secret)
 

@@ -249,3 +249,21 @@ def test_snapshots_says_when_protection_has_lapsed(make_site):
     site.backup()
     time.sleep(2)
     assert site.run("snapshots").out.endswith(" (lapsed)\n")
+
+
+def test_a_locked_pack_is_not_rewritten_and_a_dry_run_foretells_that(site):
+    old = site.backup()
+    with open("disk", "r+b") as disk:
+        disk.write(b"changed")
+    site.ok("backup", "disk", "--name", "db")
+    site.ok("forget", old)
+    packs = site.names("data/") + site.names("meta/")
+    told, done = (site.ok("prune", "--grace", "0", *more) for more in (["--dry-run"], []))
+    for result in (told, done):
+        assert (result["bytes_freed"], result["packs_deleted"], result["packs_shrunk"]) == (0, 0, 0)
+    assert len(told["deferred"]) == 2
+    assert [e["bytes"] for e in told["deferred"]] == [e["bytes"] for e in done["deferred"]]
+    assert site.names("data/") + site.names("meta/") == packs
+
+    site.let_lapse(packs)
+    assert site.ok("prune", "--grace", "0")["packs_shrunk"] == 1

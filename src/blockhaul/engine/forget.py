@@ -3,17 +3,19 @@
 Undo and pin report success only once no prune can still drop the snapshot for an earlier forget.
 """
 
+import functools
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 
 from blockhaul.engine.catalog import Entry, find_entry, find_ids, is_whole_id, time_of
-from blockhaul.engine.prune import await_verdict
-from blockhaul.repository.marks import State, put_mark, read_mark
+from blockhaul.engine.prune import await_verdict, lost_snapshots
+from blockhaul.repository.marks import Mark, State, put_mark, read_mark
 from blockhaul.repository.prunes import Look, look
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.reserve import with_room
+from blockhaul.repository.snapshots import snapshot_keys
 from blockhaul.runtime.errors import (
     BlockhaulError,
     DamageError,
@@ -39,18 +41,24 @@ class Marked:
 
     id: str
     name: str | None
-    """None if the snapshot is unreadable."""
+    """None if the snapshot is unreadable or lost."""
     time: datetime
+    """For one that is lost, nothing tells, so it is when it was forgotten."""
     state: State
     changed: bool
 
 
 def forget(repo: Repo, ids: Sequence[str], *, dry_run: bool) -> list[Marked]:
-    entries = find_ids(repo, ids)
+    lost: dict[str, Mark] = {}
+    try:
+        entries = find_ids(repo, ids)
+    except NoSnapshotError:
+        lost, others = _find_lost(repo, ids)
+        entries = find_ids(repo, others)
     _refuse_pinned(change_marks(repo, entries, FORGET, dry_run=True), "nothing was forgotten")
     marked = change_marks(repo, entries, FORGET, dry_run=dry_run)
     _refuse_pinned(marked, "it stays, and any others are forgotten")
-    return marked
+    return marked + [_give_up(repo, *each, dry_run=dry_run) for each in lost.items()]
 
 
 def undo_forget(repo: Repo, ids: Sequence[str], *, dry_run: bool) -> list[Marked]:
@@ -83,7 +91,7 @@ def change_marks(
         snapshot, mark = entry.key.id, entry.mark
 
         def put() -> bool:
-            return put_mark(repo, snapshot, mark, change[mark.state])
+            return put_mark(repo, snapshot, mark, change[mark.state], entry.key.number)
 
         for _ in range(_MOST_ATTEMPTS):
             if dry_run or mark.state not in change:
@@ -112,6 +120,32 @@ def change_marks(
                 "the same command does the rest"
             )
         raise
+
+
+def _find_lost(repo: Repo, ids: Sequence[str]) -> tuple[dict[str, Mark], list[str]]:
+    """The lost snapshots among `ids`, and the other ids. A prefix must fit nothing else."""
+    lost, listed = lost_snapshots(repo), [key.id for key in snapshot_keys(repo)]
+    found, others = {}, []
+    for each in ids:
+        fitting = [one for one in (*lost, *listed) if one.startswith(each.lower())]
+        if not lost.keys() & fitting:
+            others.append(each)
+        elif len(fitting) > 1:
+            raise NoSnapshotError(
+                f"{len(fitting)} snapshots start with {each}; give more of the id"
+            )
+        else:
+            found[fitting[0]] = lost[fitting[0]]
+    return found, others
+
+
+def _give_up(repo: Repo, snapshot: str, mark: Mark, *, dry_run: bool) -> Marked:
+    """Accept that a snapshot is lost. A pin goes with it, since it has nothing left to keep."""
+    while not dry_run and mark.state != "forgotten":
+        with_room(repo, functools.partial(put_mark, repo, snapshot, mark, "forgotten"))
+        if not (mark := read_mark(repo, snapshot)).number:  # a prune has swept it already
+            break
+    return Marked(snapshot, None, datetime.now(UTC), "forgotten", changed=True)
 
 
 def _marked(entry: Entry, before: State, change: Change) -> Marked:

@@ -8,6 +8,7 @@ from blockhaul.engine.catalog import find_member, find_snapshot, list_snapshots,
 from blockhaul.engine.compare import compare
 from blockhaul.engine.instant import origin_of
 from blockhaul.engine.protection import protection_problems
+from blockhaul.engine.prune import losses
 from blockhaul.engine.reading import minding_prunes, refuse_if_pruned
 from blockhaul.engine.runs import extents_of
 from blockhaul.engine.survey import (
@@ -80,7 +81,8 @@ def verify(
         wanted = against.identity
     if wanted is None:
         snapshots = list_snapshots(repo, None, on_unreadable)
-        if not (snapshots or unreadable):
+        problems += losses(repo)
+        if not (snapshots or problems):
             _warn_if_all_are_lost(repo)
         problems += key_problems(repo)
         for name in damaged_index_files(repo, read=share is not None):

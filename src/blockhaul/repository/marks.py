@@ -17,6 +17,7 @@ _NAME = re.compile(r"marks/([0-9a-f]{32})/([1-9][0-9]{0,9})")
 
 class _MarkRecord(msgspec.Struct, frozen=True):
     state: State
+    number: int = 0  # the prune number in the snapshot's name
 
 
 class MarkObject(NamedTuple):
@@ -32,6 +33,7 @@ class Mark(NamedTuple):
     number: int = 0
     state: State = "kept"
     time: float = 0.0
+    snapshot_number: int = 0  # or less. With it, a look tells if a missing snapshot was pruned
 
 
 def list_marks(repo: Repo, snapshot: str | None = None) -> Iterator[MarkObject]:
@@ -46,7 +48,8 @@ def read_marks(repo: Repo, listed: Iterable[MarkObject]) -> dict[str, Mark]:
 
     def read(found: MarkObject) -> Mark:
         try:
-            return Mark(found.number, repo.read_record(found.name, _MarkRecord).state, found.time)
+            record = repo.read_record(found.name, _MarkRecord)
+            return Mark(found.number, record.state, found.time, record.number)
         except ObjectMissingError:  # a prune swept it, so its snapshot no longer counts
             return Mark(found.number)
         except DamageError as error:
@@ -61,6 +64,8 @@ def read_mark(repo: Repo, snapshot: str) -> Mark:
     return read_marks(repo, list_marks(repo, snapshot)).get(snapshot, Mark())
 
 
-def put_mark(repo: Repo, snapshot: str, after: Mark, state: State) -> bool:
+def put_mark(
+    repo: Repo, snapshot: str, after: Mark, state: State, snapshot_number: int = 0
+) -> bool:
     """False if another mark came first. Then read the marks again."""
-    return repo.claim(f"marks/{snapshot}/{after.number + 1}", _MarkRecord(state))
+    return repo.claim(f"marks/{snapshot}/{after.number + 1}", _MarkRecord(state, snapshot_number))

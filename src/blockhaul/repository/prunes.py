@@ -44,12 +44,14 @@ class Plan(msgspec.Struct, frozen=True):
     marked: frozenset[str] = frozenset()
     checkpoints: frozenset[str] = frozenset()  # those of `drop` that go without being forgotten
     forgotten_by: float = 0.0  # a later forget is still in its grace period
+    transient: frozenset[str] = frozenset()  # those of `marked` that are checkpoints
 
 
 class Verdict(msgspec.Struct, frozen=True):
     stay: frozenset[str]
     revived: dict[PackId, Live] = {}  # the plan's packs in which more lives than it found
     spares_packs: bool = False  # something was unreadable, so every pack stays as it is
+    transient: frozenset[str] = frozenset()  # those of `stay` that are checkpoints or fences
 
 
 def record_name(number: int, step: str) -> str:
@@ -75,6 +77,13 @@ class Look:
     def surely_counts(self, snapshot_id: str, number: int) -> bool:
         named = self.verdict is not None and snapshot_id in self.verdict.stay
         return number >= self.verdict_number or named
+
+    def named(self) -> frozenset[str]:
+        """The snapshots that these records saw and kept, without checkpoints and fences."""
+        named = self.verdict.stay - self.verdict.transient if self.verdict else frozenset()
+        if self.open_plan and self.verdict_number < self.number:
+            named |= self.open_plan.marked - self.open_plan.transient
+        return named
 
     def allows_parent(self, snapshot_id: str, number: int) -> bool:
         if self.damage:

@@ -8,7 +8,8 @@ from blockhaul.api import PruneResult
 from blockhaul.cli.connect import budget_of, connect
 from blockhaul.cli.documents import Document, time_document
 from blockhaul.cli.output import print_json, print_lines
-from blockhaul.cli.statuses import DONE
+from blockhaul.cli.reports import shortened
+from blockhaul.cli.statuses import DAMAGE_FOUND, DONE
 from blockhaul.cli.units import counted, size_text
 
 
@@ -22,7 +23,7 @@ def prune(arguments: Namespace) -> int:
         print_json(prune_document(result, dry_run=arguments.dry_run))
     else:
         print_lines(*prune_lines(result, dry_run=arguments.dry_run))
-    return DONE
+    return DAMAGE_FOUND if result.damaged_packs else DONE
 
 
 def prune_document(result: PruneResult, *, dry_run: bool) -> Document:
@@ -39,6 +40,9 @@ def prune_lines(result: PruneResult, *, dry_run: bool) -> Iterator[str]:
         f"{size_text(max(0, result.bytes_freed))}: {counted(result.packs_deleted, 'pack')} "
         f"deleted, {result.packs_shrunk:,} rewritten to {size_text(result.bytes_rewritten)}"
     )
+    if result.bytes_freed < 0:
+        growth = size_text(-result.bytes_freed)
+        yield f"the store grew by {growth}, until the packs that were rewritten can be deleted"
     if result.bytes_used is not None and result.bytes_unused is not None:
         yield f"{size_text(result.bytes_used)} is in use, {size_text(result.bytes_unused)} unused"
     if result.snapshots_in_grace:
@@ -51,6 +55,7 @@ def prune_lines(result: PruneResult, *, dry_run: bool) -> Iterator[str]:
         yield f"took {counted(result.backups_fenced, 'backup')} for dead"
     for each in result.deferred:
         yield f"deferred {counted(each.objects, 'object')}, {size_text(each.bytes)}: {each.reason}"
+    yield from shortened([f"problem: {pack} is damaged" for pack in result.damaged_packs])
     yield from (f"waiting for {backup}" for backup in result.waiting_for)
     if result.waiting_for:
         yield "the next prune finishes this one; --wait does so as soon as it can"

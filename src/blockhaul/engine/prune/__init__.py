@@ -3,6 +3,7 @@
 Each step works from what is stored, so any process can finish what another began.
 """
 
+from blockhaul.engine.prune.losses import describe_lost, losses, lost_snapshots
 from blockhaul.engine.prune.options import PruneOptions
 from blockhaul.engine.prune.run import (
     Deferred,
@@ -19,6 +20,9 @@ __all__ = [
     "PruneResult",
     "RunningBackup",
     "await_verdict",
+    "describe_lost",
+    "losses",
+    "lost_snapshots",
     "prune",
     "supersede_records",
 ]

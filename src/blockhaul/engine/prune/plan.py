@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from blockhaul.engine.prune.losses import RefusalError, describe_lost, lost_between, refusal_of
 from blockhaul.engine.prune.options import PruneOptions, cutoff
 from blockhaul.repository.keyring import DATA, META, PackId
 from blockhaul.repository.map_reader import NodeReader
@@ -33,13 +34,14 @@ class Draft:
 
 
 def draft_plan(repo: Repo, earlier: Look, options: PruneOptions, now: float) -> Draft:
-    """DamageError if a snapshot that stays, or its map, is unreadable."""
+    """DamageError if a snapshot that stays, or its map, is lost or unreadable."""
     packs = {area: _list_packs(repo, area) for area in (META, DATA)}
     marks = read_marks(repo, list_marks(repo))
     listed = dict(dated_keys(repo))
     current = look(repo, earlier)
-    if any(key.number > current.number for key in listed):
-        raise DamageError("records under prunes/ are lost; put them back from a copy")
+    lost = lost_between(earlier, marks, {key.id for key in listed}, current)
+    if refusal := refusal_of(describe_lost(lost)):
+        raise refusal
     keys = [key for key in listed if current.counts(key.id, key.number)]
     forgotten_by = cutoff(now, options.grace)
     forgotten = {id_: mark.time for id_, mark in marks.items() if mark.state == "forgotten"}
@@ -50,7 +52,7 @@ def draft_plan(repo: Repo, earlier: Look, options: PruneOptions, now: float) -> 
     checkpoints: list[SnapshotKey] = []
     mark_snapshots(repo, reach, [k for k in keys if k.id not in forgotten], marked, checkpoints)
     without_grace = reach.size
-    mark_snapshots(repo, reach, in_grace, marked)
+    _mark_forgotten(repo, reach, in_grace, marked)
     bytes_in_grace = reach.size - without_grace
 
     # A checkpoint serves until a later backup of its name commits, or its own is long dead.
@@ -63,7 +65,8 @@ def draft_plan(repo: Repo, earlier: Look, options: PruneOptions, now: float) -> 
     spent = frozenset(key.id for key in checkpoints) - marked
 
     planned, unused = _choose_packs(repo, packs, reach, options.max_unused)
-    plan = Plan(frozenset(drop) | spent, planned, frozenset(marked), spent, forgotten_by)
+    kept = frozenset(key.id for key in checkpoints) - spent
+    plan = Plan(frozenset(drop) | spent, planned, frozenset(marked), spent, forgotten_by, kept)
     return Draft(plan, reach, reach.size, unused, len(in_grace), bytes_in_grace)
 
 
@@ -101,6 +104,24 @@ def mark_snapshots(
             damage.append(error)
     if damage:
         raise damage[0]
+
+
+def _mark_forgotten(repo: Repo, reach: Reach, keys: list[SnapshotKey], marked: set[str]) -> None:
+    """A verify passes these over, so only this can say which of them is damaged."""
+    try:
+        mark_snapshots(repo, reach, keys, marked)
+    except DamageError:
+        afresh = Reach(NodeReader(repo))  # the other has nodes that it never descended into
+        for key in keys:
+            try:
+                mark_snapshots(repo, afresh, [key], set())
+            except DamageError as error:
+                raise RefusalError(
+                    f"snapshot {key.id} is damaged ({error}), so the prune deletes no data. It is "
+                    "forgotten already, and only its grace period keeps it: `blockhaul prune "
+                    "--grace 0` removes it, and all else that is forgotten"
+                ) from None
+        raise
 
 
 def _mark_checkpoint(repo: Repo, reach: Reach, key: SnapshotKey, marked: set[str]) -> None:

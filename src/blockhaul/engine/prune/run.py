@@ -6,13 +6,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from blockhaul.engine.protection import extend_protection, refuse_if_tampered
+from blockhaul.engine.prune.holds import NOT_REWRITTEN, REASONS
+from blockhaul.engine.prune.losses import RefusalError, losses, lost_prune, refusal_of
 from blockhaul.engine.prune.options import PruneOptions
-from blockhaul.engine.prune.plan import Draft, draft_plan, waste_of
-from blockhaul.engine.prune.sweep import REASONS, Sweep, delete_in_place
+from blockhaul.engine.prune.plan import Draft, draft_plan
+from blockhaul.engine.prune.rehearse import rehearse
+from blockhaul.engine.prune.soundness import Soundness
+from blockhaul.engine.prune.sweep import Sweep, delete_in_place
 from blockhaul.engine.prune.verdict import judge
 from blockhaul.engine.prune.wait import RunningBackup, end_leases
 from blockhaul.repository.checks import tidy_checks
 from blockhaul.repository.keyring import PackId
+from blockhaul.repository.leases import BEAT_INTERVAL
 from blockhaul.repository.prunes import Look, Plan, look, record_name
 from blockhaul.repository.reach import Reach
 from blockhaul.repository.repo import Repo
@@ -48,6 +53,7 @@ class PruneResult:
     packs_deleted: int
     packs_shrunk: int
     bytes_freed: int
+    """Negative if the packs take more room than before."""
     bytes_rewritten: int
     bytes_used: int | None
     """What snapshots refer to. None if this run only waited, and so made no plan."""
@@ -60,6 +66,8 @@ class PruneResult:
     waiting_for: tuple[RunningBackup, ...]
     """If there are any, the next prune finishes this one."""
     deferred: tuple[Deferred, ...]
+    damaged_packs: tuple[str, ...]
+    """Left as they are, with all their generations, for a repair."""
     seconds: float
     requests: Requests
     warnings: tuple[str, ...]
@@ -67,6 +75,11 @@ class PruneResult:
 
 def prune(repo: Repo, options: PruneOptions) -> PruneResult:
     run = _Prune(repo, options)
+    if options.dead_after < 2 * BEAT_INTERVAL and not options.exclusive:
+        repo.job.warn(
+            f"a backup shows only every {BEAT_INTERVAL / 60:g} minutes that it is alive, so with "
+            f"this --dead-after a live one may be fenced; give {2 * BEAT_INTERVAL / 60:g}m or more"
+        )
     refuse_if_tampered(repo, renew_locks=not options.dry_run)
     if options.dry_run:
         run.rehearse()
@@ -96,8 +109,12 @@ def await_verdict(repo: Repo) -> None:
 
 
 def supersede_records(repo: Repo) -> None:
-    """Where the newest records are unreadable, write later ones that drop nothing."""
+    """Where the newest records are unreadable or lost, write later ones that drop nothing."""
     run = _Prune(repo, PruneOptions(wait=True))
+    if highest := lost_prune(repo):
+        # A lost prune may have swept under the next number, and left no object that carries it.
+        # Past that, no verdict comes before this plan, and no index file from before is used.
+        run.record(highest + 2, "plan", Plan())
     while (current := look(repo)).damage:
         if current.verdict_number < current.number:
             run.reach_verdict(current, None)
@@ -114,6 +131,8 @@ class _Prune:
         self._draft: Draft | None = None
         self._waiting: list[RunningBackup] = []
         self._damage: DamageError | None = None  # that made this process's verdict drop nothing
+        self._damaged_packs: set[str] = set()
+        self._left_earlier = 0  # unused bytes that the sweep of an earlier plan did not rewrite
 
     def run(self) -> None:
         repo = self._repo
@@ -123,6 +142,7 @@ class _Prune:
                 f"{repo.store.location} ignores put-if-absent, so a prune is not safe beside other "
                 "commands there; stop all of them, and run `blockhaul prune --exclusive`"
             )
+        self._refuse_if_lost()
         for _ in range(_MOST_STARTS):
             current = self._look()
             if not current.is_done:
@@ -136,25 +156,29 @@ class _Prune:
         raise BlockhaulError(f"other prunes got in the way {_MOST_STARTS} times; try again later")
 
     def rehearse(self) -> None:
-        plan = self.draft_without_writing().plan
-        count = self._repo.job.count
-        count(snapshots_removed=len(plan.drop - plan.checkpoints))
-        for pack in plan.packs.values():
-            size, live = pack.sizes[-1], pack.live
-            freed = waste_of(size, live.ordinals, live.size) * pack.shrink if live.size else size
-            count(freed=sum(pack.sizes[:-1]) + freed, rewritten=(size - freed) * pack.shrink)
-            count(packs_deleted=not live.size, packs_shrunk=pack.shrink)
+        repo, now = self._repo, self._time_of_newest_record()
+        with contextlib.suppress(StoreError):
+            now = store_time(repo.store)
+        plan = self.draft_without_writing(now).plan
+        soundness = Soundness(repo, 0)
+        rehearse(repo, plan, soundness, now)
+        self._damaged_packs = soundness.damaged
 
-    def draft_without_writing(self) -> Draft:
-        # With no probe to ask, the store's clock is known only to have reached its newest record.
-        records = (self._repo.store.list(prefix) for prefix in ("marks/", "leases/"))
-        now = max((found.time for listing in records for found in listing), default=0.0)
-        if self._options.dry_run:
-            with contextlib.suppress(StoreError):
-                now = store_time(self._repo.store)
+    def draft_without_writing(self, now: float | None = None) -> Draft:
+        self._refuse_if_lost()
+        now = now or self._time_of_newest_record()
         with _refusing():
             self._draft = draft_plan(self._repo, self._look(), self._options, now)
         return self._draft
+
+    def _time_of_newest_record(self) -> float:
+        """With no probe to ask, the store's clock is known only to have reached this."""
+        records = (self._repo.store.list(prefix) for prefix in ("marks/", "leases/"))
+        return max((found.time for listing in records for found in listing), default=0.0)
+
+    def _refuse_if_lost(self) -> None:
+        if refusal := refusal_of(losses(self._repo)):
+            raise refusal
 
     def _plan(self, current: Look) -> Draft | None:
         """None if another prune was first."""
@@ -167,6 +191,7 @@ class _Prune:
         if not self.record(current.number + 1, "plan", draft.plan):
             return None
         self._draft, self._damage = draft, None
+        self._left_earlier = self._repo.job.counts[f"bytes {NOT_REWRITTEN}"]
         return draft
 
     def _finish(self, current: Look, own: tuple[int, Reach] | None) -> bool:
@@ -184,6 +209,7 @@ class _Prune:
         repo.job.count(snapshots_removed=len(plan.drop - plan.checkpoints - stay))
         sweep = Sweep(repo, number, plan, current.verdict, self._now())
         sweep.run()
+        self._damaged_packs |= sweep.soundness.damaged
         extend_protection(repo, sweep.dead_packs)
         tidy_checks(repo, ChainMap(*own[1].packs.values()) if own else (), stay)
         self.record(number, "done", {})
@@ -193,7 +219,7 @@ class _Prune:
     def reach_verdict(self, current: Look, reach: Reach | None) -> bool:
         repo, number, pause = self._repo, current.number, _FIRST_PAUSE
         while current.verdict_number < number:
-            self._waiting, damage = end_leases(repo, number, self._now(), self._options.silence)
+            self._waiting, damage = end_leases(repo, current, self._now(), self._options.silence)
             if not self._waiting:
                 verdict, damage = judge(repo, current, reach, damage or current.damage)
                 if self.record(number, "verdict", verdict):
@@ -224,6 +250,7 @@ class _Prune:
     def result(self) -> PruneResult:
         job, draft = self._repo.job, self._draft
         counts = job.counts
+        left = counts[f"bytes {NOT_REWRITTEN}"] - self._left_earlier
         return PruneResult(
             snapshots_removed=counts["snapshots_removed"],
             packs_deleted=counts["packs_deleted"],
@@ -231,7 +258,7 @@ class _Prune:
             bytes_freed=counts["freed"],
             bytes_rewritten=counts["rewritten"],
             bytes_used=draft.bytes_used if draft else None,
-            bytes_unused=draft.bytes_unused if draft else None,
+            bytes_unused=draft.bytes_unused + left if draft else None,
             snapshots_in_grace=draft.snapshots_in_grace if draft else 0,
             bytes_in_grace=draft.bytes_in_grace if draft else 0,
             backups_fenced=counts["fenced"],
@@ -241,6 +268,7 @@ class _Prune:
                 for reason in REASONS
                 if (objects := counts[f"objects {reason}"])
             ),
+            damaged_packs=tuple(sorted(self._damaged_packs)),
             seconds=job.seconds,
             requests=job.requests,
             warnings=job.warnings,
@@ -279,6 +307,8 @@ def _refusing() -> Iterator[None]:
 
 
 def _refusal(error: DamageError) -> DamageError:
+    if isinstance(error, RefusalError):
+        return error
     return DamageError(
         f"{error}, so the prune deletes no data. Heal it with `blockhaul repair`, or forget the "
         "snapshots that `blockhaul verify` names and prune with --grace 0"

@@ -1,6 +1,6 @@
 """Copying a pack's live blobs, byte for byte, to its next generation."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from blockhaul.repository.blobs import BLOB_OVERHEAD, Ref, decrypt_blob
 from blockhaul.repository.keyring import META, PackId
@@ -20,8 +20,13 @@ from blockhaul.runtime.errors import DamageError, ObjectMissingError
 _GAP = 256 * KIB
 
 
-def shrink(repo: Repo, area: str, pack: PackId, old: Generation, live: int) -> bool:
-    """Whether `old` may now be deleted. ObjectMissingError if another process has gone further."""
+def shrink(
+    repo: Repo, area: str, pack: PackId, old: Generation, live: int, trusts_next: Callable[[], bool]
+) -> bool:
+    """Whether `old` may now be deleted. ObjectMissingError if another process has gone further.
+
+    `trusts_next` is asked if the next generation is there already.
+    """
     name = pack_name(area, pack, old.number + 1)
     table = read_table(repo, old)
     entries = {each.ordinal: each for each in table if live >> each.ordinal & 1}
@@ -36,17 +41,10 @@ def shrink(repo: Repo, area: str, pack: PackId, old: Generation, live: int) -> b
     found = [each for _, each in generations_in(repo.store.list(name)) if each.name == name]
     if not found:
         raise ObjectMissingError(f"{name} is gone already")
-    if not holds(repo, found[0], live):
-        raise DamageError(f"{name} lacks blobs that a map refers to")
+    if not trusts_next():
+        return False
     repo.job.count(freed=-found[0].size)
     return True
-
-
-def holds(repo: Repo, generation: Generation, live: int) -> bool:
-    try:
-        return not live & ~sum(1 << entry.ordinal for entry in read_table(repo, generation))
-    except DamageError:
-        return False
 
 
 def _blobs(

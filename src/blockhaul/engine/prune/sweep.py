@@ -3,28 +3,34 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from blockhaul.engine.prune.holds import (
+    DAMAGED,
+    DENIED,
+    NO_ROOM,
+    TOO_YOUNG,
+    UNSETTLED,
+    defer,
+    defer_rewrite,
+    generations_of,
+    is_locked,
+    is_too_young,
+)
 from blockhaul.engine.prune.merge import merge_index
-from blockhaul.engine.prune.shrink import holds, shrink
+from blockhaul.engine.prune.shrink import shrink
+from blockhaul.engine.prune.soundness import Soundness
 from blockhaul.repository.index_files import list_index
-from blockhaul.repository.keyring import DATA, PackId
+from blockhaul.repository.keyring import PackId
 from blockhaul.repository.leases import list_leases
 from blockhaul.repository.marks import list_marks
-from blockhaul.repository.packs import Generation, pack_name
-from blockhaul.repository.prunes import Plan, PlannedPack, Verdict
+from blockhaul.repository.packs import Generation
+from blockhaul.repository.prunes import Plan, Verdict
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import snapshot_keys
 from blockhaul.runtime.errors import DamageError, DeniedError, ObjectMissingError, StoreFullError
 from blockhaul.runtime.pool import Pool
-from blockhaul.stores.classes import class_named
 from blockhaul.stores.probe import PROBE_PREFIX
 
 _Item = TypeVar("_Item")
-
-DENIED = "locked, or the credentials may not delete"
-TOO_YOUNG = "within the minimum storage period"
-NO_ROOM = "no room to rewrite"
-UNREADABLE = "damaged; run `blockhaul verify --read-data`"
-REASONS = (DENIED, TOO_YOUNG, NO_ROOM, UNREADABLE)
 
 _PROBE_LIFE = 3600
 
@@ -44,16 +50,22 @@ class Sweep:
             for pack, planned in self._packs.items()
         }
         self.dead_packs = {pack for pack, live in self._live.items() if not live}
+        self.soundness = Soundness(repo, number)
 
     def run(self) -> None:
         """What needs no room comes first."""
         self._delete_records()
+        may_delete = self._job.counts["deleted"] or not self._job.counts[f"objects {DENIED}"]
         self._job.begin("packs", sum(sum(each.sizes) for each in self._packs.values()))
         self._each(self._delete_generations, self._packs, self._job.budget.fetchers)
-        # Where no delete works, rewriting would only add to the bill.
-        may_delete = self._job.counts["deleted"] or not self._job.counts[f"objects {DENIED}"]
-        shrinking = [pack for pack, each in self._packs.items() if each.shrink and may_delete]
-        self._each(self._shrink, shrinking, self._job.budget.rewriters)
+        shrinking = [pack for pack, each in self._packs.items() if each.shrink]
+        # A lease is never locked, so where packs were tried, it is they that tell.
+        if self._job.counts["packs let go"] or (may_delete and not self._job.counts["packs held"]):
+            self._each(self._shrink, shrinking, self._job.budget.rewriters)
+        else:
+            for pack in shrinking:
+                defer_rewrite(self._repo, self._packs[pack])
+        self.soundness.record()
         try:
             merge_index(self._repo, self._number, self._live)
         except StoreFullError:
@@ -72,43 +84,54 @@ class Sweep:
         self._delete(found.name for found in probes if found.time < self._now - _PROBE_LIFE)
 
     def _delete_generations(self, pack: PackId) -> None:
-        planned, live = self._packs[pack], self._live[pack]
-        generations = _generations(pack, planned)
+        repo, planned, live = self._repo, self._packs[pack], self._live[pack]
+        generations = generations_of(pack, planned)
         self._job.advance(sum(planned.sizes) - planned.shrink * planned.sizes[-1])
-        is_cold = planned.area == DATA and self._repo.is_cold
         doomed = generations[:-1] if live else generations
-        days = class_named(self._repo.config.storage_class).minimum_days if is_cold else 0
-        if days and self._now - planned.time < days * 86400:
-            self._defer(TOO_YOUNG, doomed)
-        elif doomed and live and not is_cold and not self._is_whole(generations[-1], live):
-            self._defer(UNREADABLE, doomed)
+        if is_too_young(repo, planned, self._now):
+            defer(repo, TOO_YOUNG, doomed)
+        elif doomed and live and (reason := self._reason_to_keep(pack, doomed)):
+            defer(repo, reason, doomed)
         elif all(list(map(self._delete_generation, doomed))) and not live:
             self._job.count(packs_deleted=1)
 
-    def _is_whole(self, generation: Generation, live: int) -> bool:
-        try:
-            return holds(self._repo, generation, live)
-        except ObjectMissingError:  # only a later generation lets one that lives be deleted
-            return True
+    def _reason_to_keep(self, pack: PackId, older: list[Generation]) -> str | None:
+        if all(is_locked(self._repo, each) for each in older):  # saves reading the newest back
+            return DENIED
+        planned = self._packs[pack]
+        return self.soundness.objection(
+            planned.area, pack, self._live[pack], planned.generations[-1]
+        )
 
     def _shrink(self, pack: PackId) -> None:
-        planned = self._packs[pack]
-        old = _generations(pack, planned)[-1]
+        repo, planned, live = self._repo, self._packs[pack], self._live[pack]
+        area, old = planned.area, generations_of(pack, planned)[-1]
+
+        def trusts_next() -> bool:
+            if reason := self.soundness.objection(area, pack, live, old.number + 1):
+                defer(repo, reason, [old])
+            return not reason
+
         try:
-            if shrink(self._repo, planned.area, pack, old, self._live[pack]):
+            if is_locked(repo, old):
+                defer_rewrite(repo, planned)
+            elif self.soundness.is_on_record(area, pack, live):
+                defer(repo, DAMAGED, [old])
+            elif shrink(repo, area, pack, old, live, trusts_next):
                 self._job.count(packs_shrunk=1)
                 self._delete_generation(old)
         except ObjectMissingError:
             pass
         except StoreFullError:
-            self._defer(NO_ROOM, [old])
-        except DamageError:
-            self._defer(UNREADABLE, [old])
+            defer(repo, NO_ROOM, [old])
+        except DamageError:  # read again, since it may have been healed, or only misread
+            defer(repo, self.soundness.objection(area, pack, live, old.number) or UNSETTLED, [old])
         self._job.advance(old.size)
 
     def _delete_generation(self, generation: Generation) -> bool:
         if is_gone := self._try_delete(generation.name, generation.size):
             self._job.count(freed=generation.size)
+        self._job.count(**{"packs let go" if is_gone else "packs held": 1})
         return is_gone
 
     def _delete(self, names: Iterable[str]) -> None:
@@ -123,24 +146,16 @@ class Sweep:
         self._job.count(deleted=1)
         return True
 
-    def _defer(self, reason: str, generations: list[Generation]) -> None:
-        size = sum(each.size for each in generations)
-        self._job.count(**{f"objects {reason}": len(generations), f"bytes {reason}": size})
-
     def _each(self, work: Callable[[_Item], object], items: Iterable[_Item], threads: int) -> None:
         with Pool(self._job, threads, "sweep") as pool:
             pool.run(work, items)
 
 
-def _generations(pack: PackId, planned: PlannedPack) -> list[Generation]:
-    return [
-        Generation(number, pack_name(planned.area, pack, number), size)
-        for number, size in zip(planned.generations, planned.sizes, strict=True)
-    ]
-
-
 def delete_in_place(repo: Repo, plan: Plan) -> None:
-    """Free space with no record of it, which is safe only while nothing else runs."""
+    """Free space with no record of it, which is safe only while nothing else runs.
+
+    Marks stay, so the snapshots that the newest verdict still names do not seem lost.
+    """
     for key in list(snapshot_keys(repo)):
         if key.id in plan.drop:
             repo.store.delete(key.object_name)
@@ -149,6 +164,6 @@ def delete_in_place(repo: Repo, plan: Plan) -> None:
     repo.job.count(snapshots_removed=len(plan.drop - plan.checkpoints))
     for pack, planned in plan.packs.items():
         if not planned.live.size:
-            for generation in _generations(pack, planned):
+            for generation in generations_of(pack, planned):
                 repo.store.delete(generation.name)
             repo.job.count(packs_deleted=1, freed=sum(planned.sizes))

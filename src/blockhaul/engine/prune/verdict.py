@@ -1,13 +1,15 @@
 """Step 3: which snapshots stay, now that no backup from before the plan can add one."""
 
+from blockhaul.engine.prune.losses import describe_lost, lost_between, refusal_of
 from blockhaul.engine.prune.plan import mark_snapshots
 from blockhaul.repository.map_reader import NodeReader
 from blockhaul.repository.marks import Mark, list_marks, read_marks
 from blockhaul.repository.prunes import Live, Look, Plan, Verdict, look
 from blockhaul.repository.reach import Reach, Used
 from blockhaul.repository.repo import Repo
-from blockhaul.repository.snapshots import snapshot_keys
+from blockhaul.repository.snapshots import SnapshotKey, read_snapshot, snapshot_keys
 from blockhaul.runtime.errors import DamageError
+from blockhaul.runtime.pool import Pool
 
 
 def judge(
@@ -15,12 +17,14 @@ def judge(
 ) -> tuple[Verdict, DamageError | None]:
     """`reach` is what the open plan marked, if this process made it.
 
-    With damage, given or found, the verdict drops nothing.
+    With damage, given or found, the verdict drops nothing. It goes on naming what is lost.
     """
     plan = planned.open_plan or Plan()
     marks = read_marks(repo, list_marks(repo))
-    listed = [key for key in snapshot_keys(repo) if key.number < planned.number]
+    everything = list(snapshot_keys(repo))
+    listed = [key for key in everything if key.number < planned.number]
     current = look(repo, planned)
+    lost = lost_between(planned, marks, {key.id for key in everything}, current)
     keys = [key for key in listed if current.counts(key.id, key.number)]
 
     def goes(snapshot: str) -> bool:
@@ -28,7 +32,7 @@ def judge(
         is_forgotten = mark.state == "forgotten" and mark.time <= plan.forgotten_by
         return snapshot in plan.checkpoints or (snapshot in plan.drop and is_forgotten)
 
-    if not (damage := damage or current.damage):
+    if not (damage := damage or current.damage or refusal_of(describe_lost(lost))):
         reach = reach or _marked_by(repo, plan)
         stay = {key.id for key in keys if key.id in plan.marked}
         unmarked = [key for key in keys if key.id not in stay and not goes(key.id)]
@@ -42,8 +46,26 @@ def judge(
                 for pack, old in plan.packs.items()
                 if (used := reach.packs[old.area].get(pack)) and used.ordinals != old.live.ordinals
             }
-            return Verdict(frozenset(stay), revived), None
-    return Verdict(frozenset(key.id for key in keys), spares_packs=True), damage
+            transient = _transient(repo, plan, [key for key in keys if key.id in stay])
+            return Verdict(frozenset(stay), revived, transient=transient), None
+    named = frozenset(key.id for key in keys).union(lost)
+    return Verdict(named, spares_packs=True, transient=_transient(repo, plan, keys)), damage
+
+
+def _transient(repo: Repo, plan: Plan, keys: list[SnapshotKey]) -> frozenset[str]:
+    """The checkpoints and fences, whose loss would be no damage."""
+
+    def is_transient(key: SnapshotKey) -> bool:
+        if key.id in plan.marked:
+            return key.id in plan.transient
+        try:
+            return read_snapshot(repo, key) is None
+        except DamageError:
+            return False
+
+    with Pool(repo.job, repo.job.budget.fetchers, "snapshots") as pool:
+        answers = list(pool.map(is_transient, keys))
+    return frozenset(key.id for key, answer in zip(keys, answers, strict=True) if answer)
 
 
 def _marked_by(repo: Repo, plan: Plan) -> Reach:

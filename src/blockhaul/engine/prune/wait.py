@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 from blockhaul.engine.prune.options import cutoff
 from blockhaul.repository.leases import LeaseRecord, list_leases
+from blockhaul.repository.prunes import Look
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.reserve import with_room
 from blockhaul.repository.snapshots import Fence, snapshot_keys
@@ -24,15 +25,19 @@ class RunningBackup:
 
 
 def end_leases(
-    repo: Repo, number: int, now: float, silence: float
+    repo: Repo, planned: Look, now: float, silence: float
 ) -> tuple[list[RunningBackup], DamageError | None]:
-    """Fence the dead backups that prune `number` waits for. Returns the others.
+    """Fence the dead backups that the open plan waits for. Returns the others.
 
     With the error, a lease is unreadable, so its backup could not be fenced.
     """
-    listed = sorted(list_leases(repo, number - 1), key=lambda each: each.time)
+    number = planned.number
+    # Where prune records were lost, backups have run under whatever number was left.
+    leases = list_leases(repo, number - 1 if planned.verdict else None)
+    listed = sorted((each for each in leases if each.number < number), key=lambda each: each.time)
     last_seen = {each.id: each.time for each in listed}
-    ended = {key.id for key in snapshot_keys(repo)}
+    # A fence in the place of a snapshot that was committed and is lost would hide the loss.
+    ended = planned.named().union(key.id for key in snapshot_keys(repo))
     running, damage = [], None
     for lease in (each for each in listed if not each.is_beat and each.id not in ended):
         try:

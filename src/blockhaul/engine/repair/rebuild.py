@@ -72,24 +72,24 @@ class Rebuilder:
             if new is None:
                 return None
             if not _stands_for(new, key, snapshot):
-                self._mark(new.key.id, "forgotten")
+                self._mark(new.key, "forgotten")
                 self._repo.job.warn(f"snapshot {key.id} came out otherwise; run this again")
                 return None
             self._note_sound(new)
         if self._dry_run:
             return Rebuilt(key.id, new.record.name, None)
         if (state := read_mark(self._repo, key.id).state) != "kept":
-            self._mark(new.key.id, state)
-        self._mark(key.id, "forgotten")
+            self._mark(new.key, state)
+        self._mark(key, "forgotten")
         return Rebuilt(key.id, new.record.name, new.key.id)
 
     def _note_sound(self, snapshot: StoredSnapshot) -> None:
         self._sound[snapshot.key.tag].append(snapshot)
         self._by_root |= {member.root: member for member in snapshot.record.members}
 
-    def _mark(self, snapshot_id: str, state: State) -> None:
-        while (mark := read_mark(self._repo, snapshot_id)).state != state:
-            put_mark(self._repo, snapshot_id, mark, state)
+    def _mark(self, key: SnapshotKey, state: State) -> None:
+        while (mark := read_mark(self._repo, key.id)).state != state:
+            put_mark(self._repo, key.id, mark, state, key.number)
 
     def _donors_twin(self, key: SnapshotKey) -> tuple[StoredSnapshot, list[Patchwork]] | None:
         twin = self._donors.twin(key)

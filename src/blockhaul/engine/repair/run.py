@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from blockhaul.engine.catalog import Entry, list_entries
-from blockhaul.engine.prune import supersede_records
+from blockhaul.engine.prune import describe_lost, losses, lost_snapshots, supersede_records
 from blockhaul.engine.repair.blobs import heal_packs
 from blockhaul.engine.repair.donors import Donors
 from blockhaul.engine.repair.index import rebuild_index
@@ -90,11 +90,14 @@ class _Repair:
         if repo.keyring.write_only:
             job.warn("this key is write-only, so only the index is rebuilt; use a full key to heal")
         else:
-            if not self._dry_run and look(repo).damage:
+            if not self._dry_run:
                 supersede_records(repo)  # the snapshots that it brings back are on record now
             found = self._heal_packs(found)
             rebuilt = self._rebuild(entries)
         indexed, problems = None, key_problems(repo)
+        # In a dry run, lost prune records are left out, since the real one would replace them.
+        lost = describe_lost(lost_snapshots(repo)) if self._dry_run else losses(repo)
+        problems += lost
         if self._dry_run:
             gone = {each.snapshot for each in rebuilt}
             remaining = self._affected([e for e in entries if e.key.id not in gone], self._bad)
@@ -105,7 +108,9 @@ class _Repair:
                 remaining = self._affected(entries, found.bad)
             surveyed = {each.key.id for each in found.snapshots}
             note_proofs(repo, self._began, surveyed & {e.key.id for e in entries}, remaining, None)
-            keep = bool(found.suspects(META, found.bad)) or any(not e.stored for e in entries)
+            keep = bool(lost or found.suspects(META, found.bad)) or any(
+                not e.stored for e in entries
+            )
             indexed = rebuild_index(repo, self._read_all, self._bad, keep_sound_files=keep)
             problems += [f"{name} is damaged" for name in damaged_index_files(repo, read=False)]
             problems += [str(error) for error in [look(repo).damage] if error]
