@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from blockhaul.runtime.errors import CancelledError
-from blockhaul.runtime.job import Job
+from blockhaul.runtime.job import Job, Observer
 from blockhaul.runtime.pool import Pool, batched
 
 
@@ -84,3 +84,9 @@ def test_closing_a_generator_early_does_not_stop_the_job():
 def test_batches_are_full_but_for_the_last():
     assert list(batched(range(5), 2)) == [[0, 1], [2, 3], [4]]
     assert list(batched([], 2)) == []
+
+
+def test_a_part_on_its_jobs_budget_does_not_wait_for_that_job():
+    job = Job()
+    with job.seated(), job.part(job.budget, Observer()):
+        assert len(job.budget.seats) == 1

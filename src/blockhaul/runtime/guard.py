@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Mapping
 
 from blockhaul.runtime.priority import at_usual_priority
+from blockhaul.runtime.text import system_text
 
 # The shell outlives us. It goes on to the second command when its stdin closes, and never before
 # the first has ended. A handler, unlike an ignored signal, is not passed on to the commands.
@@ -22,25 +23,24 @@ _RELAY = "trap : HUP INT PIPE TERM; cat >&2; exec cat"
 _SECONDS_TO_RELAY = 1  # a command may leave a child that holds the pipe
 
 
+def without_passwords() -> dict[str, str]:
+    """The environment for a user's command."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not (name.startswith("BLOCKHAUL_") and name.endswith("PASSWORD"))
+    }
+
+
 class Guard:
     """Starts the shell command `first` at once. Both print to our stderr, and have no terminal."""
 
     def __init__(self, first: str, second: str, variables: Mapping[str, str] | None = None) -> None:
-        environment = {
-            name: value
-            for name, value in os.environ.items()
-            if not (name.startswith("BLOCKHAUL_") and name.endswith("PASSWORD"))
-        }
         # An application may be frozen until the second command has run.
-        at_usual_priority(lambda: self._start(first, second, environment, variables))
+        at_usual_priority(lambda: self._start(first, second, variables or {}))
 
-    def _start(
-        self,
-        first: str,
-        second: str,
-        environment: Mapping[str, str],
-        variables: Mapping[str, str] | None,
-    ) -> None:
+    def _start(self, first: str, second: str, variables: Mapping[str, str]) -> None:
+        environment = without_passwords()
         self._relay = subprocess.Popen(
             ["/bin/sh", "-c", _RELAY],
             stdin=subprocess.PIPE,
@@ -53,7 +53,7 @@ class Guard:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._relay.stdin,
-            env={**environment, **(variables or {})},
+            env=environment | {name: system_text(value) for name, value in variables.items()},
             start_new_session=True,  # Ctrl-C is for us
         )
 

@@ -247,13 +247,13 @@ class Job:
 
     @contextlib.contextmanager
     def part(self, budget: Budget, observer: Observer) -> Iterator["Job"]:
-        """A job that stops when this one does, and may fail alone."""
+        """A job that stops when this one does, and may fail alone. On one budget, they are one."""
         part = Job(budget, observer, self.meters)
         with self._lock:
             self.check()
             self._parts.add(part)
         try:
-            with part.seated():
+            with contextlib.nullcontext() if budget is self.budget else part.seated():
                 yield part
         finally:
             with self._lock:

@@ -25,6 +25,7 @@ from blockhaul.runtime.errors import DamageError, VolumeError
 from blockhaul.stores.base import ArchivedError
 from blockhaul.volumes.base import Extent, ResizedVolume, Volume
 from blockhaul.volumes.source import Request, Source
+from blockhaul.volumes.throttled import ThrottledVolume
 
 MOST_OFFERS = 8  # snapshots that are tried for one range
 _TICK = 1000  # a copy keeps the time to the microsecond
@@ -145,7 +146,9 @@ class Donors(contextlib.ExitStack):
         for source in self._sources:
             self.enter_context(source.claim(request))
             for captured in self.enter_context(source.capture(request)).volumes:
-                volumes[origin_of(source, captured)] = captured.volume
+                volumes[origin_of(source, captured)] = ThrottledVolume(
+                    captured.volume, self._repo.job
+                )
         return volumes
 
 
