@@ -7,6 +7,8 @@ from blockhaul.engine.backup import BackupResult
 from blockhaul.engine.catalog import Member, Snapshot
 from blockhaul.engine.diff import Diff, MemberDiff
 from blockhaul.engine.each import Outcome
+from blockhaul.engine.files.browse import File
+from blockhaul.engine.files.problems import FileProblem
 from blockhaul.engine.forget import Marked
 from blockhaul.engine.keys import Key
 from blockhaul.engine.policy import Decision, ForgetResult
@@ -39,6 +41,7 @@ from blockhaul.stores.retrying import RetryPolicy
 from blockhaul.volumes.base import Extent, Volume, WritableVolume
 from blockhaul.volumes.locator import find_sources, open_source
 from blockhaul.volumes.source import Capture, CapturedVolume, Request, Source, UntrackedError
+from blockhaul.volumes.tree_sources import CommandSource, DirectorySource, StreamSource
 
 __all__ = [
     "Affected",
@@ -49,13 +52,17 @@ __all__ = [
     "CancelledError",
     "Capture",
     "CapturedVolume",
+    "CommandSource",
     "Copied",
     "CopyResult",
     "DamageError",
     "Decision",
     "Deferred",
     "Diff",
+    "DirectorySource",
     "Extent",
+    "File",
+    "FileProblem",
     "ForgetResult",
     "Keep",
     "Key",
@@ -87,6 +94,7 @@ __all__ = [
     "Source",
     "Stats",
     "StoreError",
+    "StreamSource",
     "Thaw",
     "Thawing",
     "UntrackedError",

@@ -33,15 +33,18 @@ class BackingUp(Jobs):
         post_command: str | None = None,
         ageing: float = DEFAULT_AGEING,
         checkpoint_every: float | None = None,
+        exclude: Sequence[str] = (),
+        one_file_system: bool = False,
         budget: Budget | None = None,
         observer: Observer | None = None,
     ) -> BackupResult:
-        """Make one snapshot, with a member for each volume of the sources.
+        """Make one snapshot, with a member for each volume, directory or stream of the sources.
 
         The parent is by default the newest snapshot of the same name. With `changed`, which
         counts from `parent`, only those extents are read. The shell commands run around the
         instant of the capture. Scattered old blocks are stored again, up to `ageing` percent of the
         changes. A checkpoint is made every `checkpoint_every` seconds, by default 10 to 300.
+        `exclude`, in gitignore syntax, and `one_file_system` are for directories given as paths.
         """
         sources = [source] if isinstance(source, str | os.PathLike | Source) else source
         options = BackupOptions(
@@ -56,9 +59,11 @@ class BackingUp(Jobs):
             post_command=post_command,
             ageing=ageing,
             checkpoint_every=checkpoint_every,
+            exclude=exclude,
+            one_file_system=one_file_system,
         )
         with self._job(budget, observer) as repo:
-            return backup(repo, [open_source(each) for each in sources], options)
+            return backup(repo, [options.open(each) for each in sources], options)
 
     def backup_each(
         self,
@@ -73,6 +78,8 @@ class BackingUp(Jobs):
         post_command: str | None = None,
         ageing: float = DEFAULT_AGEING,
         checkpoint_every: float | None = None,
+        exclude: Sequence[str] = (),
+        one_file_system: bool = False,
         on_outcome: Callable[[Outcome], None] = lambda outcome: None,
         budget: Budget | None = None,
         observer: Observer | None = None,
@@ -92,6 +99,8 @@ class BackingUp(Jobs):
             post_command=post_command,
             ageing=ageing,
             checkpoint_every=checkpoint_every,
+            exclude=exclude,
+            one_file_system=one_file_system,
         )
         with self._job(budget, observer) as repo:
             return backup_each(repo, list(sources), options, jobs, on_outcome)

@@ -1,14 +1,18 @@
 """Getting data back."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from blockhaul.api.jobs import Jobs, spelled
 from blockhaul.engine.catalog import Snapshot, find_member, find_snapshot
 from blockhaul.engine.copy import Copied, CopyOptions, CopyResult, copy
-from blockhaul.engine.reading import ExplainedVolume
+from blockhaul.engine.files.browse import File, list_files
+from blockhaul.engine.files.selection import tree_path
+from blockhaul.engine.reading import ExplainedVolume, minding_prunes
 from blockhaul.engine.restore import Destination, RestoreResult, restore
 from blockhaul.engine.thaw import NotThawedError, Thaw, Thawing
 from blockhaul.repository.checks import recording_damage
+from blockhaul.repository.listing_reader import ListingReader
+from blockhaul.repository.map_reader import NodeReader
 from blockhaul.runtime.budget import Budget
 from blockhaul.runtime.errors import UsageError
 from blockhaul.runtime.job import Observer
@@ -25,6 +29,7 @@ class Restoring(Jobs):
         target: Destination,
         *,
         member: str | None = None,
+        paths: str | bytes | Iterable[str | bytes] = (),
         overwrite: bool = False,
         force_in_use: bool = False,
         dry_run: bool = False,
@@ -36,12 +41,15 @@ class Restoring(Jobs):
         """Write a snapshot to a file, a device, a directory, a binary stream or a volume.
 
         A target that exists needs `overwrite`, and is changed only where it differs. With
-        `salvage`, damage raises nothing: look at the result's `lost`.
+        `salvage`, damage raises nothing: look at the result's `lost` and `lost_paths`. A tree
+        becomes a directory's contents, or tar on a stream; with `paths`, only those of it.
         """
         rules, thawing = TargetRules(overwrite, force_in_use, dry_run), thawing or Thawing()
-        wanted = spelled(snapshot)
+        wanted, chosen = spelled(snapshot), [paths] if isinstance(paths, str | bytes) else [*paths]
         with self._job(budget, observer) as repo, recording_damage(repo):
-            return restore(repo, wanted, target, member, rules, salvage=salvage, thawing=thawing)
+            return restore(
+                repo, wanted, target, member, rules, salvage=salvage, thawing=thawing, paths=chosen
+            )
 
     def copy(
         self,
@@ -67,6 +75,21 @@ class Restoring(Jobs):
         with self._job(budget, observer) as repo, to._job() as other:
             repo.job.absorb(other.job.counts)
             return copy(repo, other.for_job(repo.job), options)
+
+    def files(
+        self,
+        snapshot: str | Snapshot,
+        path: str | bytes = "",
+        *,
+        member: str | None = None,
+        recursive: bool = False,
+    ) -> Iterator[File]:
+        """What a tree's directory holds, in order, or else the path itself. No data is read."""
+        with self._job() as repo:
+            found = find_snapshot(repo, spelled(snapshot))
+            with minding_prunes(repo, found):
+                listing = ListingReader(NodeReader(repo), find_member(found, member))
+                yield from list_files(listing, tree_path(path), recursive=recursive)
 
     def volume(self, snapshot: str | Snapshot, *, member: str | None = None) -> Volume:
         """A member of a snapshot, to read at any offset without restoring it. It thaws nothing."""

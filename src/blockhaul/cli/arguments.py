@@ -57,8 +57,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _check_backup(parser: _Parser, arguments: argparse.Namespace) -> None:
-    if not (arguments.sources or arguments.each):
-        parser.error("give a SOURCE, or --each PATTERN")
+    if not (arguments.sources or arguments.each or arguments.stream_command):
+        parser.error("give a SOURCE, --command COMMAND or --each PATTERN")
+    if arguments.each and (arguments.stream_command or "-" in arguments.sources):
+        parser.error("a stream is for one snapshot, and --each makes many")
     if arguments.each and (arguments.name or arguments.parent or arguments.changed):
         parser.error("--name, --parent and --changed are for one snapshot, and --each makes many")
     if arguments.jobs is not None and not arguments.each:

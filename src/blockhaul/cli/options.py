@@ -15,9 +15,13 @@ from blockhaul.cli.units import (
 # For each command: what it does, and an example.
 COMMANDS = {
     "init": ("create a repository", "-r s3://backups/site-a"),
-    "backup": ("make a snapshot of volumes", "rbd:vms/db -r s3://backups/site-a"),
-    "restore": ("write a snapshot to a volume or stdout", "db@2026-03-01 db.img"),
+    "backup": (
+        "make a snapshot of volumes, files or a stream",
+        "rbd:vms/db -r s3://backups/site-a",
+    ),
+    "restore": ("write a snapshot to a volume, a directory or stdout", "db@2026-03-01 db.img"),
     "snapshots": ("list snapshots", "--stale 26h"),
+    "ls": ("list the files of a snapshot", "home alice/mail"),
     "diff": ("show where two snapshots differ", "db@2026-03-01 db"),
     "stats": ("show what the repository holds", "--json"),
     "verify": ("check that snapshots can be restored", "--read-data=10%"),
@@ -38,14 +42,14 @@ COMMANDS = {
 }
 _SNAPSHOT_HELP = "an id or its prefix, a name (its newest snapshot), NAME@TIME, or latest"
 _SOURCE_HELP = (
-    "a file or device, qcow2:PATH (or vmdk:, vhdx:), an NBD URI, rbd:POOL/IMAGE[@SNAP], "
+    "a file, device or directory, qcow2:PATH (or vmdk:, vhdx:), an NBD URI, rbd:POOL/IMAGE[@SNAP], "
     "qmp:SOCKET#NODE, libvirt:DOMAIN, lvm:VG/LV or ebs:SNAPSHOT-ID"
 )
 _TARGET_HELP = (
     "a file, device or directory, - for stdout, qcow2:PATH, an NBD URI, rbd:POOL/IMAGE, "
     "lvm:VG/LV or ebs:new"
 )
-_READERS = ("restore", "snapshots", "diff", "stats", "verify", "copy", "key list")
+_READERS = ("restore", "snapshots", "ls", "diff", "stats", "verify", "copy", "key list")
 _PERIODS = {
     "hourly": "hours",
     "daily": "days",
@@ -75,6 +79,13 @@ def add_options(parser: ArgumentParser, command: str) -> None:
             add("--force-in-use", action="store_true", help="even if it is mounted or locked")
             salvage = "write all that is readable, list the rest, and exit 4 if there is any"
             add("--salvage", action="store_true", help=salvage)
+            only = "only this file or directory of a tree; may be given more than once"
+            add("--path", action="append", default=[], help=only)
+        case "ls":
+            add("snapshot", metavar="SNAPSHOT", help=_SNAPSHOT_HELP)
+            add("path", metavar="PATH", nargs="?", help="counted from the tree's root")
+            add("-l", "--long", action="store_true", help="add modes, owners, sizes and times")
+            add("-R", "--recursive", action="store_true", help="and all below it")
         case "snapshots":
             add("name", metavar="NAME", nargs="?", help="only those with this name")
             stale = "list the names with no snapshot this recent, and exit 1 if there is one"
@@ -140,7 +151,7 @@ def add_options(parser: ArgumentParser, command: str) -> None:
             add("key", metavar="ID", help="the key's id or its prefix")
     if command in ("key add", "key passwd"):
         _add_secret(parser, "new-", "new secret (or BLOCKHAUL_NEW_PASSWORD, or a prompt)")
-    if command in ("restore", "diff", "verify"):
+    if command in ("restore", "ls", "diff", "verify"):
         add("--member", metavar="NAME", help="one of the snapshot's members")
     if command in ("restore", "untrack", "key remove", "forget", "prune", "repair", "copy"):
         add("--dry-run", action="store_true", help="say what would be done, and change nothing")
@@ -161,7 +172,14 @@ def add_options(parser: ArgumentParser, command: str) -> None:
 
 def _add_backup(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("sources", metavar="SOURCE", nargs="*", help=f"{_SOURCE_HELP}. Several make one snapshot")
+    add(
+        "sources",
+        metavar="SOURCE",
+        nargs="*",
+        help=f"{_SOURCE_HELP}, or - for stdin. Several make one snapshot",
+    )
+    printed = "back up what this shell command prints; if it fails, no snapshot is made"
+    add("--command", dest="stream_command", metavar="COMMAND", help=printed)
     each = "make a snapshot of each match, as of 'rbd:POOL/*', 'libvirt:*' or '*.img'"
     add("--each", action="append", default=[], metavar="PATTERN", help=each)
     add("--name", help="what the snapshot is a backup of (default: HOST:ABSOLUTE-PATH)")
@@ -177,6 +195,14 @@ def _add_backup_settings(parser: ArgumentParser) -> None:
     add("--pre-command", metavar="COMMAND", help="run before the snapshot's instant; may abort it")
     add("--post-command", metavar="COMMAND", help="run after it, whatever happens")
     add("--tag", action="append", default=[], help="may be given more than once")
+    left_out = "leave out of directories what fits this, in gitignore syntax; may be repeated"
+    add("--exclude", action="append", default=[], metavar="PATTERN", help=left_out)
+    add(
+        "--exclude-file", action="append", default=[], metavar="FILE", help="a pattern on each line"
+    )
+    add(
+        "--one-file-system", action="store_true", help="do not enter what is mounted in directories"
+    )
     add("--rescan", action="store_true", help="read everything, whatever is said to have changed")
     _add_compression(parser)
     size = "16K to 4M (default: the parent's, or the repository's)"

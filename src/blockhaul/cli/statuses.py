@@ -4,6 +4,7 @@ from blockhaul.runtime import errors
 
 DONE = 0
 FAILED = 1
+FILES_UNREADABLE = 3
 DAMAGE_FOUND = 4
 INTERRUPTED = 130
 

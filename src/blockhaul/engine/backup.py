@@ -12,12 +12,13 @@ from blockhaul.engine.backup_members import Members, committed_tokens
 from blockhaul.engine.backup_options import BackupOptions as BackupOptions
 from blockhaul.engine.backup_run import start_run
 from blockhaul.engine.catalog import Snapshot, describe, find_snapshot
+from blockhaul.engine.files.problems import FileProblem
 from blockhaul.engine.instant import Hooks, Instant, capture_all
 from blockhaul.engine.names import check_name, check_utf8
 from blockhaul.repository.leases import Lease, newest_parent, take_lease
 from blockhaul.repository.prunes import look
 from blockhaul.repository.repo import Repo
-from blockhaul.repository.snapshots import SnapshotRecord, StoredSnapshot
+from blockhaul.repository.snapshots import VOLUME, SnapshotRecord, StoredSnapshot
 from blockhaul.runtime.errors import BlockhaulError, UsageError
 from blockhaul.runtime.job import Requests
 from blockhaul.runtime.text import host_name
@@ -53,6 +54,8 @@ class BackupResult:
     """Whether it went on from the checkpoint of an interrupted backup."""
     levels: Mapping[int, int] = field(default_factory=dict)
     """The bytes that shrank at each zstd level, before compression."""
+    problems: tuple[FileProblem, ...] = ()
+    """Paths that were left out, or that changed while they were read: 1,000 a tree at most."""
 
 
 def backup(repo: Repo, sources: Sequence[Source], options: BackupOptions) -> BackupResult:
@@ -69,11 +72,13 @@ def _backup(
     job = repo.job
     chosen = None if options.parent is None else find_snapshot(repo, options.parent)
     tokens = functools.cache(lambda: _parent_tokens(repo, name, chosen))
-    request = Request(repo.owner, job.warn, name, tokens, job.sleep)
+    request = Request(repo.owner, job.warn, name, tokens, job.sleep, repo.backend.location)
     hooks = Hooks(options.pre_command, options.post_command, request, source)
     with contextlib.ExitStack() as stack:
         capture = stack.enter_context(capture_all(sources, request, hooks))
-        if options.changed is not None and len(capture.volumes) != 1:
+        if options.changed is not None and [each.kind for each in capture.members.values()] != [
+            VOLUME
+        ]:
             raise UsageError("--changed describes one volume; back up one source with it")
         original = options.original
         moment = original.key.time if original else time.time_ns()
@@ -86,7 +91,7 @@ def _backup(
             _warn_of_surprises(repo, lease, source)
         with start_run(repo, lease, options) as run:
             members = Members(run, capture, record)
-            done = [members.back_up(origin) for origin in capture.volumes]
+            done = [members.back_up(origin) for origin in capture.members]
             capture.confirm()
             hooks.release()
         record = replace(record, members=[each for each, _ in done], avoided=run.damage.digest)
@@ -112,6 +117,7 @@ def _backup(
         bytes_renewed=job.counts["renewed"],
         resumed=resumed,
         levels=run.level.used,
+        problems=tuple(members.problems),
     )
 
 

@@ -1,4 +1,4 @@
-"""For each volume of a backup: what to build on, what to read, and what a checkpoint says of it."""
+"""For each member of a backup: what to build on, what to read, and what a checkpoint says of it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from blockhaul.engine.backup_run import Run
 from blockhaul.engine.backup_volume import backup_volume
 from blockhaul.engine.catalog import match_member
 from blockhaul.engine.damage import DamageTracer
+from blockhaul.engine.files.problems import FileProblem
 from blockhaul.engine.instant import Instant
 from blockhaul.engine.runs import coarsened, merged, runs_from
 from blockhaul.engine.tracking import TRACKING_USED, check_spots, dirty_runs
@@ -18,10 +19,12 @@ from blockhaul.repository.maps import FANOUT, top_level
 from blockhaul.repository.snapshots import Member, Resume, SnapshotRecord
 from blockhaul.runtime.errors import DamageError
 from blockhaul.volumes.base import Extent
-from blockhaul.volumes.source import CapturedVolume, UntrackedError
+from blockhaul.volumes.source import CapturedTree, CapturedVolume, UntrackedError
 
 _MOST_RUNS = 16384  # that a checkpoint lists; with more, a resume also reads what lies between
 _DAMAGED = "the parent's map is damaged"
+_NO_PARENT = "there is no parent"
+_RESCAN = "a rescan was asked for"
 
 
 @dataclass(frozen=True)
@@ -49,10 +52,36 @@ class Members:
         self._record = record
         self._done: dict[str, _Old] = {}  # by origin
         self._unreadable: list[DamageError] = []
+        self.problems: list[FileProblem] = []
 
     def back_up(self, origin: str) -> tuple[Member, str]:
         """The member, and "used" if only its changes were read, or else why not."""
-        run, options, captured = self._run, self._run.options, self._capture.volumes[origin]
+        captured = self._capture.members[origin]
+        if isinstance(captured, CapturedTree):
+            return self._back_up_tree(origin, captured)
+        return self._back_up_volume(origin, captured)
+
+    def _back_up_tree(self, origin: str, captured: CapturedTree) -> tuple[Member, str]:
+        from blockhaul.engine.files.backup import TreeBackup  # a volume does without its imports
+
+        def checkpoint(member: Member) -> None:
+            self._checkpoint({origin: _Old(member, None)})
+
+        old, backup = (
+            self._old(origin),
+            TreeBackup(self._run, captured, self._kept(origin), checkpoint),
+        )
+        member = backup.run(old.member if old else None)
+        self._done[origin] = _Old(member, None)
+        self.problems += backup.problems
+        if old is None:
+            return member, "the parent has no such member" if self._run.lease.parent else _NO_PARENT
+        if self._run.options.rescan:
+            return member, _RESCAN
+        return member, "a stream is read in full" if captured.tree.is_stream else TRACKING_USED
+
+    def _back_up_volume(self, origin: str, captured: CapturedVolume) -> tuple[Member, str]:
+        run, options = self._run, self._run.options
         self._unreadable = []
         old = self._old(origin)
         block_size = options.block_size or (old.member if old else run.repo.config).block_size
@@ -60,9 +89,7 @@ class Members:
             block_size = original.block_size
         try:
             if old is None:
-                reason = (
-                    "the parent has no such volume" if run.lease.parent else "there is no parent"
-                )
+                reason = "the parent has no such volume" if run.lease.parent else _NO_PARENT
                 raise UntrackedError(reason)
             if old.member.block_size != block_size:
                 raise UntrackedError("the block size has changed")
@@ -88,7 +115,8 @@ class Members:
     def _store(
         self, origin: str, block_size: int, parent: MapReader | None, dirty: list[range] | None
     ) -> Member:
-        captured, old = self._capture.volumes[origin], self._old(origin)
+        captured, old = self._capture.members[origin], self._old(origin)
+        assert isinstance(captured, CapturedVolume)
         token, touched = (old.committed_token if old else None), dirty
         if old and old.resume and dirty is not None:
             earlier = old.resume.touched
@@ -124,7 +152,7 @@ class Members:
         self._capture.confirm()
         members: list[Member] = []
         resume: dict[str, Resume] = {}
-        for origin, captured in self._capture.volumes.items():
+        for origin, captured in self._capture.members.items():
             if found := current.get(origin) or self._done.get(origin) or self._old(origin):
                 members.append(replace(found.member, name=captured.name, origin=self._kept(origin)))
                 resume |= {captured.name: found.resume} if found.resume else {}
@@ -133,18 +161,19 @@ class Members:
         )
 
     def _old(self, origin: str) -> _Old | None:
-        parent, volumes = self._run.lease.parent, self._capture.volumes
+        parent, members = self._run.lease.parent, self._capture.members
+        captured, is_alone = members[origin], len(members) == 1
         found = parent and match_member(
-            parent, volumes[origin].name, self._kept(origin), alone=len(volumes) == 1
+            parent, captured.name, self._kept(origin), alone=is_alone, kind=captured.kind
         )
         return _Old(found, parent.record.resume.get(found.name)) if parent and found else None
 
     def _kept(self, origin: str) -> str:
         """The origin to record: a copy keeps its original's."""
-        original = self._original(self._capture.volumes[origin])
+        original = self._original(self._capture.members[origin])
         return original.origin if original else origin
 
-    def _original(self, captured: CapturedVolume) -> Member | None:
+    def _original(self, captured: CapturedVolume | CapturedTree) -> Member | None:
         original = self._run.options.original
         members = original.record.members if original else []
         return next((member for member in members if member.name == captured.name), None)
@@ -156,7 +185,7 @@ class Members:
     def _dirty(self, captured: CapturedVolume, old: _Old, parent: MapReader) -> list[range]:
         run = self._run
         if run.options.rescan:
-            raise UntrackedError("a rescan was asked for")
+            raise UntrackedError(_RESCAN)
         changes, unsure = self._changes(captured, old)
         is_news = run.lease.parent and run.lease.parent.record.avoided != run.damage.digest
         if run.damage and is_news and any(DamageTracer(run.repo, run.damage).extents(old.member)):

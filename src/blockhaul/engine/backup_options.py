@@ -9,7 +9,10 @@ from blockhaul.repository.compression import Compression, check_compression
 from blockhaul.repository.config import check_block_size
 from blockhaul.repository.snapshots import StoredSnapshot
 from blockhaul.runtime.errors import UsageError
+from blockhaul.trees.excludes import Excludes
 from blockhaul.volumes.base import Extent
+from blockhaul.volumes.locator import SourceLike, open_source
+from blockhaul.volumes.source import Source
 
 
 @dataclass(frozen=True)
@@ -25,12 +28,18 @@ class BackupOptions:
     post_command: str | None = None
     ageing: float = DEFAULT_AGEING
     checkpoint_every: float | None = None
+    exclude: Sequence[str] = ()
+    one_file_system: bool = False
     original: StoredSnapshot | None = None
     """Of which this is a copy. Its time and other details are kept, and its tracking is trusted."""
 
     def __post_init__(self) -> None:
         if isinstance(self.tags, str):
             object.__setattr__(self, "tags", [self.tags])
+        if isinstance(self.exclude, str):
+            object.__setattr__(self, "exclude", [self.exclude])
+        if self.exclude:
+            Excludes(self.exclude)  # refuses a wrong one
         check_tags(self.tags)
         check_compression(self.compression)
         if self.block_size is not None:
@@ -44,3 +53,6 @@ class BackupOptions:
         for command in (self.pre_command, self.post_command):
             if command is not None and (not command.strip() or "\0" in command):
                 raise UsageError("a pre-command or post-command is empty; give a shell command")
+
+    def open(self, source: SourceLike) -> Source:
+        return open_source(source, exclude=self.exclude, one_file_system=self.one_file_system)

@@ -1,6 +1,7 @@
 """What the members of one backup share: the lease, the packs being filled, and checkpoints."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -16,6 +17,7 @@ from blockhaul.repository.pack_pace import PackPace
 from blockhaul.repository.pack_writer import PackWriter
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import SnapshotRecord
+from blockhaul.runtime.budget import READ_SIZE, READS_AHEAD
 from blockhaul.runtime.buffers import MIB, BufferPool, allocate
 from blockhaul.runtime.pool import Pool
 from blockhaul.runtime.shared_memory import SharedRegion
@@ -52,16 +54,22 @@ class Run:
         self._mills: Mills | None = None
         make = allocate
         if budget.child_processes:
-            size = budget.workers * RING_SIZE + budget.pack_buffers * budget.pack_size
+            size = 2 * budget.workers * RING_SIZE + budget.pack_buffers * budget.pack_size
             self._shared = stack.enter_context(contextlib.closing(SharedRegion(size)))
             make = self._shared.allocate
         self.rings = BufferPool(RING_SIZE, budget.workers, make)
+        self._make = make
         buffers = BufferPool(budget.pack_size, budget.pack_buffers, make)
         self.data = PackWriter(
             repo, DATA, buffers, uploads, lambda refs: self.dedupe.note_durable(refs), self._pace
         )
         self.meta = PackWriter(repo, META, BufferPool(_META_PACK_SIZE, 2), uploads)
         self._started = self._checkpointed = time.monotonic()
+
+    @functools.cached_property
+    def file_buffers(self) -> list[memoryview]:
+        """What trees use in place of the rings."""
+        return [self._make(READ_SIZE) for _ in range(self.repo.job.budget.workers * READS_AHEAD)]
 
     def mills(self) -> "Mills":
         """Only for a budget with child processes. The first call starts them."""

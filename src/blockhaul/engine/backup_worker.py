@@ -77,39 +77,19 @@ class Worker:
         return ref
 
 
-class Unit:
-    """One thread's leaves as they fill, and its account of the work."""
+class Account:
+    """One thread's account of its work, and the pack that it fills."""
 
-    def __init__(self, worker: Worker, leaves: list[Leaf], lane: Lane) -> None:
-        self._worker = worker
-        self._run = worker.run
-        self._olds = {leaf.number: leaf.old_children for leaf in leaves}
-        self._to_renew = {number for leaf in leaves for number in leaf.renewed}
+    def __init__(self, run: Run, lane: Lane) -> None:
+        self._run = run
         self._new_bytes = self._renewed_bytes = 0
-        self.news = {leaf.number: leaf.kept() if worker.inherit else {} for leaf in leaves}
         self.lane = lane
-        self.watch = Stopwatch(self._run.repo.job)
-        self.level, self.tally = self._run.level.current, Tally()
+        self.watch = Stopwatch(run.repo.job)
+        self.level, self.tally = run.level.current, Tally()
 
-    def reuse(self, number: int, block_id: BlobId) -> bool:
-        """Place a block that is stored already. False if it is not, or is to be stored again."""
-        if number in self._to_renew and self._is_unchanged(number, block_id):
-            return False
-        old = self._olds[number >> FANOUT_BITS].get(number & SLOT_MASK)
-        if ref := self._worker.find(number, block_id, old):
-            self.place(number, ref)
-        return ref is not None
-
-    def place(self, number: int, ref: Ref) -> None:
-        self.news[number >> FANOUT_BITS][number & SLOT_MASK] = ref
-
-    def note_stored(self, number: int, block_id: BlobId, size: int, payload_size: int) -> None:
+    def note_new(self, size: int, payload_size: int) -> None:
         self.tally.note_blob(size, payload_size)
-        if number in self._to_renew and self._is_unchanged(number, block_id):
-            self._renewed_bytes += size
-        else:
-            self._new_bytes += size
-            self._worker.dedupe.note_new(size)
+        self._new_bytes += size
 
     def report(self) -> None:
         job, watch, tally = self._run.repo.job, self.watch, self.tally
@@ -126,6 +106,37 @@ class Unit:
         job.check()
         job.pace_cpu()
         watch.skip()
+
+
+class Unit(Account):
+    """One thread's leaves as they fill."""
+
+    def __init__(self, worker: Worker, leaves: list[Leaf], lane: Lane) -> None:
+        super().__init__(worker.run, lane)
+        self._worker = worker
+        self._olds = {leaf.number: leaf.old_children for leaf in leaves}
+        self._to_renew = {number for leaf in leaves for number in leaf.renewed}
+        self.news = {leaf.number: leaf.kept() if worker.inherit else {} for leaf in leaves}
+
+    def reuse(self, number: int, block_id: BlobId) -> bool:
+        """Place a block that is stored already. False if it is not, or is to be stored again."""
+        if number in self._to_renew and self._is_unchanged(number, block_id):
+            return False
+        old = self._olds[number >> FANOUT_BITS].get(number & SLOT_MASK)
+        if ref := self._worker.find(number, block_id, old):
+            self.place(number, ref)
+        return ref is not None
+
+    def place(self, number: int, ref: Ref) -> None:
+        self.news[number >> FANOUT_BITS][number & SLOT_MASK] = ref
+
+    def note_stored(self, number: int, block_id: BlobId, size: int, payload_size: int) -> None:
+        if number in self._to_renew and self._is_unchanged(number, block_id):
+            self.tally.note_blob(size, payload_size)
+            self._renewed_bytes += size
+        else:
+            self.note_new(size, payload_size)
+            self._worker.dedupe.note_new(size)
 
     def _is_unchanged(self, number: int, block_id: BlobId) -> bool:
         old = self._olds[number >> FANOUT_BITS].get(number & SLOT_MASK)

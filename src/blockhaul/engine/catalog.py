@@ -40,6 +40,10 @@ class Member:
     block_size: int
     root: str
     """Within a repository, equal for equal content at the same block size."""
+    entries: int = 0
+    """In a tree."""
+    problems: int = 0
+    """Paths of a tree that were left out, or that changed while they were read."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +107,8 @@ def describe(snapshot: StoredSnapshot) -> Snapshot:
         tags=tuple(record.tags),
         parent=record.parent,
         members=tuple(
-            Member(m.name, m.kind, m.size, m.block_size, m.root.hex()) for m in record.members
+            Member(m.name, m.kind, m.size, m.block_size, m.root.hex(), m.entries, m.problems)
+            for m in record.members
         ),
         attachments=tuple(record.attachments),
         consistency="+".join(measures) or "crash",
@@ -194,10 +199,10 @@ def find_member(snapshot: StoredSnapshot, name: str | None) -> stored.Member:
 
 
 def match_member(
-    snapshot: StoredSnapshot, name: str, origin: str, *, alone: bool
+    snapshot: StoredSnapshot, name: str, origin: str, *, alone: bool, kind: str = stored.VOLUME
 ) -> stored.Member | None:
     """The member that holds an earlier state of a volume. `alone` if no other is backed up."""
-    members = [member for member in snapshot.record.members if member.kind == stored.VOLUME]
+    members = [member for member in snapshot.record.members if member.kind == kind]
     if alone and len(members) == 1:
         return members[0]
     by_name = {member.name: member for member in members}

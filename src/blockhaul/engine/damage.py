@@ -7,8 +7,8 @@ from typing import NamedTuple
 from blockhaul.engine.runs import extents_of
 from blockhaul.repository.blobs import Ref
 from blockhaul.repository.keyring import PackId
-from blockhaul.repository.map_reader import NodeReader
-from blockhaul.repository.maps import FANOUT_BITS, top_level
+from blockhaul.repository.map_reader import NodeReader, top_level_of
+from blockhaul.repository.maps import FANOUT_BITS
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import Member
 from blockhaul.volumes.base import Extent
@@ -42,7 +42,7 @@ class DamageTracer:
     def trace(self, member: Member) -> Iterator[Bad]:
         """In order. A node that is unreadable is bad, whether that was known or not."""
         tops = [(0, member.top)] if member.top else []
-        return self._trace(top_level(member.size, member.block_size), tops)
+        return self._trace(top_level_of(self._nodes.repo, member), tops)
 
     def _trace(self, level: int, entries: Iterable[tuple[int, Ref]]) -> Iterator[Bad]:
         if level == 0:

@@ -9,7 +9,6 @@ from blockhaul.repository.repo import Repo
 from blockhaul.runtime.errors import BlockhaulError, CancelledError
 from blockhaul.runtime.job import Job, Observer, Progress
 from blockhaul.runtime.pool import Pool
-from blockhaul.volumes.locator import open_source
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def backup_each(
     def one(source: str) -> Outcome:
         with whole.part(budget, _Relay(whole, source)) as job:
             try:
-                result = backup(repo.for_job(job), [open_source(source)], options)
+                result = backup(repo.for_job(job), [options.open(source)], options)
                 outcome = Outcome(source, result, None)
             except CancelledError:
                 raise

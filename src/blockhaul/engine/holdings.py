@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from blockhaul.repository.blobs import Ref
 from blockhaul.repository.keyring import DATA, META
-from blockhaul.repository.map_reader import NODES_AT_ONCE, MapReader, NodeReader
+from blockhaul.repository.map_reader import NODES_AT_ONCE, NodeReader, top_level_of
 from blockhaul.repository.reach import Reach
 from blockhaul.repository.snapshots import StoredSnapshot
 from blockhaul.runtime.pool import batched
@@ -72,7 +72,7 @@ def _walk(nodes: NodeReader, snapshots: Sequence[StoredSnapshot], visit: _Visit)
     """A pipeline with a stage for each level. Each stage meets the snapshots in their order, and
     fetches the nodes of many of them together."""
     tops = [
-        _Group(owner, MapReader(nodes, member).top_level, [member.top])
+        _Group(owner, top_level_of(nodes.repo, member), [member.top])
         for owner, snapshot in enumerate(snapshots)
         for member in snapshot.record.members
         if member.top

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from blockhaul.engine.names import check_members
 from blockhaul.runtime.errors import BlockhaulError, UsageError
-from blockhaul.volumes.source import Capture, CapturedVolume, Request, Source
+from blockhaul.volumes.source import Capture, CapturedTree, CapturedVolume, Request, Source
 
 
 class Hooks:
@@ -56,9 +56,9 @@ class Hooks:
 
 @dataclass(frozen=True)
 class Instant:
-    """All sources of a backup, with a name of its own for each volume."""
+    """All sources of a backup, with a name of its own for each member."""
 
-    volumes: Mapping[str, CapturedVolume]  # by origin
+    members: Mapping[str, CapturedVolume | CapturedTree]  # by origin
     attachments: Mapping[str, bytes]
     captures: Sequence[Capture]
 
@@ -72,7 +72,7 @@ class Instant:
                 capture.confirm()
 
 
-def origin_of(source: Source, volume: CapturedVolume) -> str:
+def origin_of(source: Source, volume: CapturedVolume | CapturedTree) -> str:
     return f"{source.identity}#{volume.name}"
 
 
@@ -90,9 +90,10 @@ def capture_all(sources: Sequence[Source], request: Request, hooks: Hooks) -> It
 
 
 def _join(sources: Sequence[Source], captures: Sequence[Capture]) -> Instant:
-    volumes: dict[str, CapturedVolume] = {}
+    volumes: dict[str, CapturedVolume | CapturedTree] = {}
     for source, capture in zip(sources, captures, strict=True):
-        for volume in capture.volumes:
+        members: list[CapturedVolume | CapturedTree] = [*capture.volumes, *capture.trees]
+        for volume in members:
             if (origin := origin_of(source, volume)) in volumes:
                 raise UsageError(f"{source.identity} has two volumes named {volume.name}")
             name, copy, taken = volume.name, 1, {each.name for each in volumes.values()}

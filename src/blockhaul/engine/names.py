@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from blockhaul.runtime.buffers import MIB
 from blockhaul.runtime.errors import UsageError
 from blockhaul.volumes.base import MAX_VOLUME_SIZE
-from blockhaul.volumes.source import CapturedVolume
+from blockhaul.volumes.source import CapturedTree, CapturedVolume
 
 LATEST = "latest"
 MAX_NAME_LENGTH = 4096
@@ -47,7 +47,7 @@ def is_file_name(name: str) -> bool:
 
 
 def check_members(
-    volumes: Sequence[CapturedVolume], attachments: Sequence[tuple[str, bytes]]
+    volumes: Sequence[CapturedVolume | CapturedTree], attachments: Sequence[tuple[str, bytes]]
 ) -> None:
     if not 1 <= len(volumes) <= MAX_MEMBERS:
         raise UsageError(f"a snapshot has 1 to {MAX_MEMBERS} members, not {len(volumes)}")
@@ -59,5 +59,5 @@ def check_members(
         raise UsageError(f"attachments may hold at most {MAX_ATTACHMENT_BYTES // MIB} MiB in all")
     for volume in volumes:
         check_utf8("a change token", volume.token or "")
-        if not 0 <= volume.volume.size <= MAX_VOLUME_SIZE:
+        if isinstance(volume, CapturedVolume) and not 0 <= volume.volume.size <= MAX_VOLUME_SIZE:
             raise UsageError(f"{volume.name} has {volume.volume.size} bytes; the limit is 1 EiB")

@@ -3,11 +3,11 @@
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import TYPE_CHECKING, BinaryIO, cast
 
 from blockhaul.engine.catalog import Snapshot, describe, find_member, find_snapshot
 from blockhaul.engine.image_mixups import refuse_mixup
@@ -18,6 +18,7 @@ from blockhaul.engine.salvage import Salvage
 from blockhaul.engine.thaw import Thaw, Thawing, check_tier, explaining_frozen, needs_thawing, thaw
 from blockhaul.repository.keyring import PackId
 from blockhaul.repository.repo import Repo
+from blockhaul.repository.snapshots import TREE, VOLUME, Member
 from blockhaul.runtime.diskio import sync_directory
 from blockhaul.runtime.errors import DamageError, UsageError
 from blockhaul.runtime.job import Job, Requests
@@ -35,6 +36,9 @@ from blockhaul.volumes.target import (
     is_stream,
     open_target,
 )
+
+if TYPE_CHECKING:
+    from blockhaul.engine.files.restore import TreeRestore
 
 Destination = Locator | BinaryIO | WritableVolume
 
@@ -62,6 +66,8 @@ class RestoreResult:
     seconds: float
     requests: Requests
     warnings: tuple[str, ...]
+    lost_paths: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each tree or stream that a salvage could not read in full, the paths that suffered."""
 
     @property
     def bytes_lost(self) -> int:
@@ -77,12 +83,13 @@ def restore(
     *,
     salvage: bool,
     thawing: Thawing,
+    paths: Sequence[str | bytes] = (),
 ) -> RestoreResult:
     job = repo.job
     repo.keyring.require_reading("restore")
     check_tier(repo, thawing)
     snapshot = find_snapshot(repo, wanted)
-    run = Run(repo, snapshot, rules, Salvage(repo, snapshot) if salvage else None)
+    run = Run(repo, snapshot, rules, Salvage(repo, snapshot) if salvage else None, paths=paths)
     thawed, created, rehearsed = None, None, Counter[str]()
     with _pointing_to_salvage(), minding_prunes(repo, snapshot), explaining_frozen(repo):
         if needs_thawing(repo):
@@ -93,7 +100,7 @@ def restore(
             thawed = thaw(repo, needed, thawing, dry_run=rules.dry_run)
         if not (thawed and rules.dry_run):
             rehearsed = job.counts.copy()
-            run = replace(run, tracking={}, lost={})
+            run = replace(run, tracking={}, lost={}, lost_paths={})
             created = _to_destination(run, destination, member)
     if run.salvage and not rules.dry_run:
         run.salvage.record()
@@ -112,6 +119,7 @@ def restore(
         seconds=job.seconds,
         requests=job.requests,
         warnings=job.warnings,
+        lost_paths={name: tuple(lost) for name, lost in run.lost_paths.items()},
     )
 
 
@@ -132,12 +140,20 @@ def _to_destination(run: Run, destination: Destination, member: str | None) -> s
     """Returns `RestoreResult.created`."""
     job, record, rules = run.repo.job, run.snapshot.record, run.rules
 
-    def chosen() -> MemberRestore:
-        return MemberRestore(run, find_member(run.snapshot, member))
+    def chosen() -> "MemberRestore | TreeRestore":
+        return _restorer(run, find_member(run.snapshot, member))
 
+    several = len(record.members) > 1 and not member
+    is_tree = not several and find_member(run.snapshot, member).kind == TREE
+    if run.paths and not is_tree:
+        raise UsageError(
+            f"--path is for a tree; {'give one with --member' if several else 'leave it out'}"
+        )
     if isinstance(destination, WritableVolume | str | os.PathLike) and _is_volume(
-        destination, rules, several=len(record.members) > 1 and not member
+        destination, rules, several=several or is_tree
     ):
+        if is_tree:
+            raise UsageError("a tree is restored to a directory, or as tar to -; give one of those")
         restorer = chosen()
         if rules.overwrite and not isinstance(destination, WritableVolume):
             _refuse_mixup(run, restorer, destination)
@@ -150,7 +166,7 @@ def _to_destination(run: Run, destination: Destination, member: str | None) -> s
     if not isinstance(destination, str | os.PathLike):
         chosen().to_stream(None if rules.dry_run else cast(BinaryIO, destination))
     elif not is_stream(path := Path(destination), rules):
-        _to_directory(run, member, path)
+        _to_directory(run, member, path, is_tree=is_tree)
     elif rules.dry_run:  # opening a pipe would end its reader's input
         chosen().to_stream(None)
     else:
@@ -159,8 +175,18 @@ def _to_destination(run: Run, destination: Destination, member: str | None) -> s
     return None
 
 
-def _refuse_mixup(run: Run, restorer: MemberRestore, target: Locator) -> None:
+def _restorer(run: Run, member: Member) -> "MemberRestore | TreeRestore":
+    if member.kind == VOLUME:
+        return MemberRestore(run, member)
+    from blockhaul.engine.files.restore import TreeRestore  # a volume does without its imports
+
+    return TreeRestore(run, member)
+
+
+def _refuse_mixup(run: Run, restorer: "MemberRestore | TreeRestore", target: Locator) -> None:
     """The check may need the snapshot's first block."""
+    if not isinstance(restorer, MemberRestore):
+        return
     try:
         refuse_mixup(run.repo, restorer.map, target)
     except ArchivedError:
@@ -211,14 +237,15 @@ def _open_volume(
         yield target
 
 
-def _to_directory(run: Run, member: str | None, directory: Path) -> None:
+def _to_directory(run: Run, member: str | None, directory: Path, *, is_tree: bool) -> None:
+    """One tree becomes its contents. Else each member gets its own name in it."""
     record, rules = run.snapshot.record, run.rules
     members = [find_member(run.snapshot, member)] if member else record.members
     attachments = {} if member else record.attachments
     for name in [*(member.name for member in members), *attachments]:
         if not is_file_name(name):
             raise DamageError(f"the snapshot holds {name!r}, which is not a file name")
-    restorers = {directory / member.name: MemberRestore(run, member) for member in members}
+    restorers = {directory / ("" if is_tree else m.name): _restorer(run, m) for m in members}
     check_directory(directory, rules)
     if not rules.dry_run:
         with explained(f"create {path_text(directory)}"):
@@ -226,11 +253,19 @@ def _to_directory(run: Run, member: str | None, directory: Path) -> None:
             sync_directory(directory.absolute().parent)
     # A member that is in use stops the restore before any other is touched.
     for path, restorer in restorers.items():
-        if path.exists():
+        if restorer.member.kind == TREE:
+            if path.is_symlink() and not is_tree:
+                raise UsageError(f"{path_text(path)} is a link, which may lead anywhere; remove it")
+            if path.exists():
+                check_directory(path, rules)
+        elif path.exists():
             _refuse_mixup(run, restorer, path)
             with open_target(path, restorer.member.size, replace(rules, dry_run=True)):
                 pass
     for path, restorer in restorers.items():
+        if not isinstance(restorer, MemberRestore) and restorer.member.kind == TREE:
+            restorer.to_directory(path)
+            continue
         with open_target(path, restorer.member.size, rules) as target:
             restorer.to_target(target)
     for name, content in attachments.items():

@@ -38,6 +38,8 @@ class Run:
     needed: set[PackId] | None = None  # if given, a dry run adds the packs that it would read
     tracking: dict[str, str] = field(default_factory=dict)
     lost: dict[str, tuple[Extent, ...]] = field(default_factory=dict)
+    paths: Sequence[str | bytes] = ()  # of a tree, if not all of it is wanted
+    lost_paths: dict[str, dict[str, None]] = field(default_factory=dict)
 
 
 class MemberRestore:

@@ -83,7 +83,7 @@ class BlobOpener:
         except IndexError:
             decompressor, scratch = zstandard.ZstdDecompressor(), bytearray()
         if len(scratch) < length:
-            scratch = bytearray(len(out))
+            scratch = bytearray(min(2 * length, len(out)))
         payload = memoryview(scratch)[:length]
         decrypt_blob(cipher, blob_id, sealed, payload)
         if codec != ZSTD:

@@ -1,15 +1,22 @@
 """Reading volume maps. Only the nodes asked for are fetched, a level at a time, side by side."""
 
+import mmap
+import threading
 from collections.abc import Iterable, Iterator
 
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from blockhaul.repository.blobs import BlobOpener, Ref
 from blockhaul.repository.keyring import META
+from blockhaul.repository.listings import (
+    MAX_LISTING_NODE_SIZE,
+    decode_listing_node,
+    is_listing_node,
+    listing_root_id,
+)
 from blockhaul.repository.maps import (
     FANOUT_BITS,
     LEAF,
-    MAX_NODE_SIZE,
     SLOT_MASK,
     Children,
     Node,
@@ -20,9 +27,9 @@ from blockhaul.repository.maps import (
 )
 from blockhaul.repository.pack_reader import OnDamage, PackReader, raise_damage, spans
 from blockhaul.repository.repo import Repo
-from blockhaul.repository.snapshots import VOLUME, Member
+from blockhaul.repository.snapshots import STREAM, TREE, VOLUME, Member
 from blockhaul.runtime.buffers import KIB, MIB
-from blockhaul.runtime.errors import DamageError, NewerFormatError, StoreError
+from blockhaul.runtime.errors import DamageError, NewerFormatError, StoreError, UsageError
 from blockhaul.runtime.lru import Lru
 from blockhaul.runtime.pool import Pool, batched
 
@@ -32,23 +39,56 @@ NODES_AT_ONCE = 128
 _INNER_GAP = 256 * KIB
 
 
+class _Scratch(threading.local):
+    """Only the pages that a node reaches take memory."""
+
+    def __init__(self) -> None:
+        self.buffer = memoryview(mmap.mmap(-1, MAX_LISTING_NODE_SIZE))
+
+
+def top_level_of(repo: Repo, member: Member) -> int:
+    """Of a member of any kind, whose root this checks."""
+    if member.kind == VOLUME:
+        root = root_id(repo.keyring, member.size, member.block_size, member.top)
+    elif member.kind in (TREE, STREAM):
+        root = listing_root_id(repo.keyring, member.kind, member.top)
+    else:
+        raise NewerFormatError(f"member {member.name} is a {member.kind}; upgrade blockhaul")
+    if member.root != root:
+        raise DamageError(f"the root of member {member.name} does not match its hash")
+    if member.kind == VOLUME:
+        return top_level(member.size, member.block_size)
+    return max(member.level, LEAF)
+
+
 class NodeReader:
-    """Safe to call from many threads. A node that `on_damage` lets pass counts as absent."""
+    """Safe to call from many threads. A node that `on_damage` lets pass counts as absent.
+
+    It reads the nodes of listings too, as what they refer to, numbered from 0.
+    """
 
     def __init__(self, repo: Repo, on_damage: OnDamage = raise_damage) -> None:
         self.repo = repo
         self._on_damage = on_damage
         self.packs = PackReader(repo, META)
         self._hash_key = repo.keyring.hash_key("node")
+        self._listing_key = repo.keyring.hash_key("listing")
         self._opener = BlobOpener()
+        self._scratch = _Scratch()
         self._leaves: Lru[Ref, Children] = Lru(64)
         self._inner: Lru[Ref, Children] = Lru(2 * NODES_AT_ONCE)
 
     def open(self, ref: Ref, cipher: AESGCM, sealed: memoryview) -> tuple[int, Children]:
         """The node's level and children."""
-        plain = memoryview(bytearray(MAX_NODE_SIZE))
-        length = self._opener.open(cipher, ref.id, sealed, plain)
-        return decode_node(self._hash_key, ref.id, plain[:length])
+        if is_listing_node(plain := self.plain(ref, cipher, sealed)):
+            node = decode_listing_node(self._listing_key, ref.id, plain)
+            return node.level, dict(enumerate(node.refs()))
+        return decode_node(self._hash_key, ref.id, plain)
+
+    def plain(self, ref: Ref, cipher: AESGCM, sealed: memoryview) -> memoryview:
+        """Not yet checked against its id, and valid until this thread's next call."""
+        buffer = self._scratch.buffer
+        return buffer[: self._opener.open(cipher, ref.id, sealed, buffer)]
 
     def read(self, level: int, refs: Iterable[Ref]) -> dict[Ref, Children]:
         cache = self._leaves if level == LEAF else self._inner
@@ -89,15 +129,13 @@ class MapReader:
     """One member's map. Within a level, nodes and blocks are numbered from the volume's start."""
 
     def __init__(self, nodes: NodeReader, member: Member) -> None:
+        self.top_level = top_level_of(nodes.repo, member)
         if member.kind != VOLUME:
-            raise NewerFormatError(f"member {member.name} is a {member.kind}; upgrade blockhaul")
-        if member.root != root_id(nodes.repo.keyring, member.size, member.block_size, member.top):
-            raise DamageError(f"the root of member {member.name} does not match its hash")
+            raise UsageError(f"{member.name} is a {member.kind}, and this takes a volume")
         self._node_reader = nodes
         self.member = member
         self.block_size = member.block_size
         self.block_count = block_count(member.size, member.block_size)
-        self.top_level = top_level(member.size, member.block_size)
 
     def refs(self, level: int, numbers: Iterable[int]) -> dict[int, Ref]:
         """Those of the given nodes or blocks that exist."""

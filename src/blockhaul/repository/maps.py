@@ -12,14 +12,13 @@ import msgspec
 from blockhaul.repository.blobs import BlobId, Ref, hash_blob
 from blockhaul.repository.keyring import Keyring
 from blockhaul.repository.sealing import decode
-from blockhaul.runtime.buffers import KIB, Bytes
+from blockhaul.runtime.buffers import Bytes
 from blockhaul.runtime.errors import DamageError
 
 FANOUT_BITS = 7
 FANOUT = 1 << FANOUT_BITS
 SLOT_MASK = FANOUT - 1
 LEAF = 1
-MAX_NODE_SIZE = 16 * KIB
 
 Children = dict[int, Ref]
 _SLOT_BYTES = [bytes([slot]) for slot in range(FANOUT)]

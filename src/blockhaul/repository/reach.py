@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from blockhaul.repository.blobs import Ref
 from blockhaul.repository.keyring import DATA, META, PackId
-from blockhaul.repository.map_reader import NODES_AT_ONCE, MapReader, NodeReader
+from blockhaul.repository.map_reader import NODES_AT_ONCE, NodeReader, top_level_of
 from blockhaul.repository.maps import LEAF
 from blockhaul.repository.snapshots import Member
 from blockhaul.runtime.pool import batched
@@ -48,7 +48,7 @@ class Reach:
         for batch in batched(members, 8 * NODES_AT_ONCE):
             tops: defaultdict[int, list[Ref]] = defaultdict(list)
             for member in batch:
-                level = MapReader(self._nodes, member).top_level
+                level = top_level_of(self._nodes.repo, member)
                 tops[level] += [member.top] if member.top else []
             for level, refs in tops.items():
                 self._descend(level, self.add(META, refs))

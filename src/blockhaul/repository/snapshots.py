@@ -15,7 +15,7 @@ from blockhaul.runtime.errors import DamageError, ObjectMissingError
 from blockhaul.runtime.pool import Pool
 from blockhaul.volumes.base import MAX_VOLUME_SIZE
 
-VOLUME = "volume"
+VOLUME, TREE, STREAM = "volume", "tree", "stream"
 LAST_TIME = (1 << 63) - 1
 _NAME = re.compile(
     r"snapshots/([0-9a-f]{32})/([0-7][0-9a-f]{15})-(0|[1-9][0-9]{0,9})-([0-9a-f]{32})"
@@ -47,6 +47,9 @@ class Member(msgspec.Struct, frozen=True):
     top: Ref | None
     token: str | None
     origin: str = ""  # which volume of which source it is; its name may have had to change
+    level: Annotated[int, msgspec.Meta(ge=0, le=32)] = 0  # of the top of a listing
+    entries: int = 0  # in a listing
+    problems: int = 0  # paths that were left out of it, or changed while they were read
 
     @property
     def data_size(self) -> int:

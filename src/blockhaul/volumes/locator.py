@@ -4,6 +4,7 @@ import glob
 import importlib
 import os
 import re
+from collections.abc import Sequence
 from typing import cast
 
 from blockhaul.runtime.errors import UsageError
@@ -11,6 +12,7 @@ from blockhaul.runtime.text import host_name, path_text
 from blockhaul.volumes.backend import Backend
 from blockhaul.volumes.file import FileSource, file_identity
 from blockhaul.volumes.source import Source
+from blockhaul.volumes.tree_sources import DirectorySource
 
 _IMAGE = re.compile(r"(qcow2|vmdk|vhdx):")
 _MODULES = {
@@ -37,12 +39,21 @@ def backend_of(locator: Locator) -> Backend | None:
     return None
 
 
-def open_source(locator: Locator | Source) -> Source:
-    """The source that a user means. A file that is not there is refused at once."""
+def open_source(
+    locator: Locator | Source, *, exclude: Sequence[str] = (), one_file_system: bool = False
+) -> Source:
+    """The source that a user means. A file that is not there is refused at once.
+
+    The keywords are for a directory, and mean nothing to other sources.
+    """
     if isinstance(locator, Source):
         return locator
     backend = backend_of(locator)
-    return backend.source(os.fspath(locator)) if backend else FileSource(local_path(locator))
+    if backend:
+        return backend.source(os.fspath(locator))
+    if not os.path.isdir(path := local_path(locator)):
+        return FileSource(path)
+    return DirectorySource(path, exclude=exclude, one_file_system=one_file_system)
 
 
 def find_sources(pattern: str) -> list[str]:

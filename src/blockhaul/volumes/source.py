@@ -1,4 +1,4 @@
-"""The interface of a source: something that can be held still and read as volumes.
+"""The interface of a source: something that can be held still and read as volumes or trees.
 
 A backup enters `claim`, runs the user's pre-command, enters `capture`, and reads. It leaves both
 without an exception only once its snapshot is committed, and only then may tracking move on.
@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from blockhaul.runtime.errors import BlockhaulError
+from blockhaul.trees.base import Tree
 from blockhaul.volumes.base import Extent, Volume
 
 ChangesSince = Callable[[str], Iterable[Extent]]
@@ -39,6 +40,8 @@ class Request:
     """For a source that must know them before its capture. `changes_since` has the last word."""
     sleep: Callable[[float], None] = time.sleep
     """Raises CancelledError once the job is stopped."""
+    repository: str = ""
+    """Its location. A tree that holds it leaves it out."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,19 @@ class CapturedVolume:
     token: str | None = None
     """Names this state of the volume, for `changes_since` in the next backup."""
     changes_since: ChangesSince | None = None
+    kind = "volume"
+
+
+@dataclass(frozen=True)
+class CapturedTree:
+    name: str
+    tree: Tree
+    token: str | None = None
+    """Names this state of the tree, for `build_on` in the next backup."""
+
+    @property
+    def kind(self) -> str:
+        return "stream" if self.tree.is_stream else "tree"
 
 
 @dataclass(frozen=True)
@@ -62,13 +78,14 @@ class Capture:
     """Whether the filesystems on the volumes were frozen at the instant."""
     confirm: Callable[[], None] | None = None
     """Called between the last read and the commit. It raises if the instant was not held."""
+    trees: Sequence[CapturedTree] = ()
 
 
 class Source(ABC):
     identity: str
     """What the source is, from any host. It is the default name of its snapshots."""
     is_file: bool = False
-    """Whether it is a regular file on this machine."""
+    """Whether it is a regular file or a directory on this machine."""
 
     def claim(self, request: Request) -> AbstractContextManager[object]:
         """Connect, and keep other runs of the same owner out for as long as this process lives.

@@ -48,8 +48,8 @@ def check_directory(path: Path, rules: TargetRules) -> None:
     with explained(f"restore into the directory {path_text(path)}"):
         if path.exists() and not path.is_dir():
             raise VolumeError(
-                f"{path_text(path)} is not a directory, as several members or a final / need; "
-                "give a directory, or a file and one --member"
+                f"{path_text(path)} is not a directory, as a tree, several members or a final / "
+                "need; give a directory, or a file and a --member that is no tree"
             )
         if not rules.overwrite and path.exists() and set(os.listdir(path)) - {"lost+found"}:
             raise needs_overwrite(path_text(path), "is a directory that is not empty")

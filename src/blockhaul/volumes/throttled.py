@@ -1,10 +1,11 @@
-"""A volume that keeps to a job's limits on reading and on operations, as they are at the time."""
+"""Volumes and files that keep to a job's limits on reading and operations, as they are then."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from blockhaul.runtime.buffers import KIB
 from blockhaul.runtime.job import Job
 from blockhaul.runtime.limits import portion
+from blockhaul.trees.base import Content, Item
 from blockhaul.volumes.base import Extent, Read, Volume, WritableVolume
 
 OPERATION_SIZE = 256 * KIB  # a cloud disk counts a longer transfer as several
@@ -60,6 +61,45 @@ class ThrottledTarget(ThrottledVolume, WritableVolume):
 
     def flush(self) -> None:
         self._inner.flush()
+
+
+class ThrottledContent(Content):
+    def __init__(self, inner: Content, job: Job) -> None:
+        self._inner = inner
+        self._job = job
+        self.unchanged = inner.unchanged
+
+    def read_into(self, buffer: memoryview) -> int:
+        """It pays afterwards, since a file or a pipe may give less than is asked for."""
+        limits = self._job.budget.limits
+        most = portion(limits.iops, _SECONDS_AT_ONCE, 1) * OPERATION_SIZE
+        most = min(most, portion(limits.read, _SECONDS_AT_ONCE, 4 * KIB))
+        if count := self._inner.read_into(buffer[:most]):
+            self._job.pace("read", count)
+            self._job.pace("iops", _operations(buffer[:count]))
+        return count
+
+    def skip_hole(self) -> int:
+        return self._inner.skip_hole()
+
+    def seek(self, offset: int) -> None:
+        self._inner.seek(offset)
+
+
+def paced_runs(job: Job, files: Sequence[Item]) -> Iterator[tuple[Sequence[Item], int]]:
+    """Small files with their size, when the limits allow them: one by one, or else all at once."""
+    if not (job.budget.limits.read or job.budget.limits.iops):
+        yield files, sum([file.size for file in files])
+        return
+    for file in files:
+        job.pace("read", file.size)
+        pace_operations(job, file.size)
+        yield [file], file.size
+
+
+def pace_operations(job: Job, size: int) -> None:
+    """An empty file is an operation too."""
+    job.pace("iops", max(1, -(-size // OPERATION_SIZE)))
 
 
 def _operations(transfer: memoryview) -> int:

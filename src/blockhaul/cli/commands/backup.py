@@ -1,14 +1,21 @@
 """`blockhaul backup`."""
 
 import contextlib
+import sys
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from blockhaul.api import (
     BackupResult,
     BlockhaulError,
+    CommandSource,
     Outcome,
+    Source,
+    StreamSource,
+    UsageError,
     find_sources,
     open_source,
 )
@@ -22,7 +29,7 @@ from blockhaul.cli.documents import (
 )
 from blockhaul.cli.output import print_json, print_lines, print_table, say
 from blockhaul.cli.reports import SHORT_ID
-from blockhaul.cli.statuses import DONE, FAILED, status_of
+from blockhaul.cli.statuses import DONE, FAILED, FILES_UNREADABLE, status_of
 from blockhaul.cli.units import counted, duration_text, size_text
 
 _PACE = {
@@ -46,7 +53,52 @@ def backup_options(arguments: Namespace) -> dict[str, Any]:
         "checkpoint_every",
     ]
     options = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    exclude = [line for path in arguments.exclude_file for line in _lines_of(path)]
+    options |= {
+        "exclude": exclude + arguments.exclude,
+        "one_file_system": arguments.one_file_system,
+    }
     return options | {"tags": arguments.tag, "budget": budget_of(arguments)}
+
+
+def _lines_of(path: str) -> list[str]:
+    try:
+        text = Path(path).read_text("utf-8-sig", "surrogateescape")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}; check --exclude-file") from None
+    if "\0" in text:
+        raise UsageError(f"{path} is not UTF-8 text; save it as that, with a pattern on each line")
+    return text.split("\n")
+
+
+def open_sources(
+    locators: Sequence[str], command: str | None, options: dict[str, Any]
+) -> list[Source]:
+    rules = {name: options[name] for name in ("exclude", "one_file_system")}
+    sources = [_stdin() if each == "-" else open_source(each, **rules) for each in locators]
+    return sources + ([CommandSource(command)] if command else [])
+
+
+def _stdin() -> Source:
+    if not sys.stdin or sys.stdin.isatty():
+        raise UsageError("stdin is closed or a terminal; pipe the data in, or use --command")
+    say(
+        "note: if the program that writes to stdin fails, that cannot be seen, and what came is "
+        "saved as if it were whole; --command sees it"
+    )
+    return StreamSource(open(sys.stdin.fileno(), "rb", buffering=0, closefd=False))
+
+
+def status_of_backups(results: Iterable[BackupResult | None]) -> int:
+    return FILES_UNREADABLE if any(result and result.problems for result in results) else DONE
+
+
+def say_problems(result: BackupResult) -> None:
+    several = len(result.snapshot.members) > 1
+    for problem in result.problems:
+        say(f"warning: {f'{problem.member}/' * several}{problem.path}: {problem.cause}")
+    if more := sum(member.problems for member in result.snapshot.members) - len(result.problems):
+        say(f"warning: and {more:,} more")
 
 
 def backup(arguments: Namespace) -> int:
@@ -54,23 +106,26 @@ def backup(arguments: Namespace) -> int:
     if arguments.each:
         return _backup_each(arguments, options)
     changed = None if arguments.changed is None else read_changed(arguments.changed)
-    sources = [open_source(source) for source in arguments.sources]
+    sources = open_sources(arguments.sources, arguments.stream_command, options)
     with connect(arguments, sources=sources) as repository:
         result = repository.backup(
             sources, name=arguments.name, parent=arguments.parent, changed=changed, **options
         )
+    say_problems(result)
     if arguments.json:
         print_json(backup_document(result))
     else:
         print_backup(result)
-    return DONE
+    return status_of_backups([result])
 
 
 def _backup_each(arguments: Namespace, options: dict[str, Any]) -> int:
     def report(outcome: Outcome) -> None:
         if outcome.result is None:
             say(f"error: {outcome.source}: {outcome.error}")
-        elif not arguments.json:
+            return
+        say_problems(outcome.result)
+        if not arguments.json:
             print_backup(outcome.result)
 
     patterns = [*arguments.each, *arguments.sources]  # a shell may have expanded the first
@@ -86,7 +141,9 @@ def _backup_each(arguments: Namespace, options: dict[str, Any]) -> int:
         print_json(_each_document(outcomes))
     else:
         _print_each(outcomes)
-    return FAILED if any(outcome.error for outcome in outcomes) else DONE
+    if any(outcome.error for outcome in outcomes):
+        return FAILED
+    return status_of_backups(outcome.result for outcome in outcomes)
 
 
 def backup_document(result: BackupResult) -> Document:
@@ -95,6 +152,7 @@ def backup_document(result: BackupResult) -> Document:
         member["tracking"] = result.tracking[member["name"]]
     sizes = "bytes_read bytes_skipped bytes_zero bytes_new bytes_renewed bytes_uploaded"
     rest = fields_of(result, f"{sizes} resumed stages bottleneck levels")
+    rest["problems"] = [asdict(problem) for problem in result.problems]
     return document | rest | costs_of(result)
 
 
@@ -139,6 +197,11 @@ def print_backup(result: BackupResult) -> None:
 
 
 def _how_taken(result: BackupResult) -> Iterator[list[str]]:
+    trees = [member for member in result.snapshot.members if member.kind == "tree"]
+    if trees:
+        problems = sum(tree.problems for tree in trees)
+        entries = f"{sum(tree.entries for tree in trees):,}"
+        yield ["  entries", entries, f"{problems:,} unreadable or changing" * bool(problems)]
     if result.resumed:
         yield ["  resumed", "yes", "from the checkpoint of an interrupted backup"]
     if result.snapshot.consistency != "crash":

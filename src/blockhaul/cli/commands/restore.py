@@ -7,7 +7,7 @@ from blockhaul.api import RestoreResult, UsageError
 from blockhaul.cli.connect import budget_of, connect
 from blockhaul.cli.documents import Document, costs_of, extents_document, fields_of
 from blockhaul.cli.output import print_json, print_lines, say
-from blockhaul.cli.reports import SHORT_ID, extent_lines
+from blockhaul.cli.reports import SHORT_ID, extent_lines, shortened
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE
 from blockhaul.cli.thawing import thaw_document, thaw_lines, thawing_of
 from blockhaul.cli.units import duration_text, size_text
@@ -17,7 +17,7 @@ def restore(arguments: Namespace) -> int:
     budget, thawing, dry_run = budget_of(arguments), thawing_of(arguments), arguments.dry_run
     to_stdout = arguments.target in ("-", "/dev/stdout")
     if to_stdout and arguments.json:
-        raise UsageError("stdout cannot carry both the volume and JSON; leave --json out")
+        raise UsageError("stdout cannot carry both the data and JSON; leave --json out")
     if to_stdout and not sys.stdout:
         raise UsageError("stdout is closed; redirect it, or give a file as the target")
     if to_stdout and sys.stdout.isatty() and not dry_run:
@@ -27,6 +27,7 @@ def restore(arguments: Namespace) -> int:
             arguments.snapshot,
             sys.stdout.buffer if to_stdout else arguments.target,
             member=arguments.member,
+            paths=arguments.path,
             overwrite=arguments.overwrite,
             force_in_use=arguments.force_in_use,
             dry_run=dry_run,
@@ -40,12 +41,12 @@ def restore(arguments: Namespace) -> int:
         target = "stdout" if to_stdout else result.created or arguments.target
         for line in _restore_lines(result, target, dry_run=dry_run):
             (say if to_stdout else print_lines)(line)
-    return DAMAGE_FOUND if result.lost else DONE
+    return DAMAGE_FOUND if result.lost or result.lost_paths else DONE
 
 
 def _restore_document(result: RestoreResult, *, dry_run: bool) -> Document:
     sizes = "bytes_written bytes_zeroed bytes_read bytes_downloaded tail_kept"
-    fields = fields_of(result, f"{sizes} tracking created")
+    fields = fields_of(result, f"{sizes} tracking created lost_paths")
     fields["lost"] = [
         {"member": member, "extents": extents_document(extents)}
         for member, extents in result.lost.items()
@@ -64,7 +65,7 @@ def _restore_lines(result: RestoreResult, target: str, *, dry_run: bool) -> list
     cost = f"{size_text(result.bytes_downloaded)} downloaded, {duration_text(result.seconds)}"
     if result.lost:
         changes += f", {size_text(result.bytes_lost)} lost"
-    verb = "salvaged" if result.lost else "restored"
+    verb = "salvaged" if result.lost or result.lost_paths else "restored"
     lines = [f"would restore {what}: {changes}" if dry_run else f"{verb} {what}: {changes}, {cost}"]
     lines += thaw_lines(result.thaw) if dry_run else []
     if "used" in result.tracking.values():
@@ -74,6 +75,9 @@ def _restore_lines(result: RestoreResult, target: str, *, dry_run: bool) -> list
     for member, extents in result.lost.items():
         state = "would hold" if dry_run else "hold"
         lines += [f"these ranges of {member} are lost, and {state} zeros:", *extent_lines(extents)]
-    if result.lost:
+    for member, paths in result.lost_paths.items():
+        lines.append(f"in {member}, these are missing or hold zeros where data is lost:")
+        lines += shortened([f"  {path}" for path in paths])
+    if result.lost or result.lost_paths:
         lines.append("`blockhaul repair` may heal them; then restore again with --overwrite")
     return lines

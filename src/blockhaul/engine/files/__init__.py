@@ -1,0 +1,1 @@
+"""Backing up and restoring trees of files. A stream is a tree whose root is a file."""

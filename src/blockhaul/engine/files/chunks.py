@@ -1,0 +1,89 @@
+"""Fetching chunks, each checked against its tag, its hash and its length."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from blockhaul.repository.blobs import Ref
+from blockhaul.repository.block_reader import BlockReader
+from blockhaul.repository.listings import Chunk
+from blockhaul.repository.pack_reader import SPAN_SIZE, OnDamage, raise_damage, spans
+from blockhaul.repository.repo import Repo
+from blockhaul.runtime.budget import FETCH_SIZE
+from blockhaul.runtime.buffers import KIB, fill_zeros
+from blockhaul.runtime.errors import DamageError
+
+_GAP = 128 * KIB  # bytes that are cheaper to download than to ask around
+
+
+class ChunkReader:
+    """Safe to call from many threads. All may download, and as many as there are workers open."""
+
+    def __init__(self, repo: Repo, on_damage: OnDamage = raise_damage) -> None:
+        repo.keyring.require_reading("read data")
+        self._blocks = BlockReader(repo)
+        self._on_damage = on_damage
+        self.cores = threading.Semaphore(repo.job.budget.workers)
+
+    def read(self, chunks: Iterable[Chunk], out: memoryview) -> set[Ref]:
+        """Put those that are not holes back to back. Returns those lost, which read as zeros."""
+        places: dict[Ref, list[memoryview]] = {}
+        lost, place = set(), 0
+        for chunk in chunks:
+            if chunk.ref:
+                places.setdefault(chunk.ref, []).append(out[place : place + chunk.size])
+                place += chunk.size
+
+        def visit(ref: Ref, cipher: AESGCM, sealed: memoryview) -> None:
+            if not has_core:
+                has_core.append(stack.enter_context(self.cores))
+            for view in places[ref]:
+                self._blocks.open_exactly(ref, cipher, sealed, view)
+
+        def on_damage(ref: Ref, error: DamageError) -> None:
+            for view in places[ref]:
+                fill_zeros(view)
+            lost.add(ref)
+            self._on_damage(ref, error)
+
+        for span in spans(places, size=SPAN_SIZE, gap=_GAP):
+            has_core: list[object] = []
+            with contextlib.ExitStack() as stack:
+                self._blocks.packs.fetch(span, visit, on_damage)
+        return lost
+
+
+def data_size(chunks: Iterable[Chunk]) -> int:
+    return sum([chunk.size for chunk in chunks if chunk.ref])
+
+
+def grouped(chunks: Iterable[Chunk]) -> Iterator[tuple[int, list[Chunk]]]:
+    """Runs whose data fit a buffer, each with its offset in the file."""
+    offset, run, size = 0, list[Chunk](), 0
+    for chunk in chunks:
+        if chunk.ref and size + chunk.size > FETCH_SIZE:
+            yield offset, run
+            offset, run, size = offset + sum(each.size for each in run), [], 0
+        run.append(chunk)
+        size += chunk.size if chunk.ref else 0
+    if run:
+        yield offset, run
+
+
+def lay_out(
+    chunks: Sequence[Chunk], data: memoryview, offset: int, write: Callable[[memoryview, int], None]
+) -> int:
+    """Write what `read` gave at its offsets, past the holes. Returns its length."""
+    start = place = 0
+    for chunk in chunks:
+        if chunk.ref:
+            place += chunk.size
+            continue
+        if place > start:
+            write(data[start:place], offset)
+        offset, start = offset + place - start + chunk.size, place
+    if place > start:
+        write(data[start:place], offset)
+    return place

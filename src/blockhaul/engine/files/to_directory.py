@@ -1,0 +1,253 @@
+"""Restoring a tree into a directory.
+
+Directories are made ahead of the threads that fetch and write the files. Their metadata, and hard
+links, follow behind.
+"""
+
+import contextlib
+import os
+import stat
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from blockhaul.engine.files.chunks import data_size, grouped, lay_out
+from blockhaul.engine.files.compare import Comparer
+from blockhaul.engine.files.selection import Links, Selection, find
+from blockhaul.engine.restore_member import Run
+from blockhaul.repository.listings import Chunk, Entry
+from blockhaul.runtime.budget import FETCH_SIZE
+from blockhaul.runtime.buffers import BufferPool
+from blockhaul.runtime.errors import VolumeError
+from blockhaul.runtime.pool import Pool
+from blockhaul.runtime.text import path_text
+from blockhaul.trees.base import is_within, shown
+from blockhaul.trees.excludes import WalkRules
+from blockhaul.trees.local import LocalTree
+from blockhaul.trees.target import Maker, NewFile, sync_filesystem
+from blockhaul.volumes.file import explained, volume_error
+from blockhaul.volumes.throttled import pace_operations
+
+_MOST_ENTRIES = 512
+_OWNER_CAN_PASS = 0o500
+
+
+@dataclass
+class _Task:
+    """Small files, or a part of a large one. `then` is done once all before it is."""
+
+    files: list[Entry] = field(default_factory=list)
+    size: int = 0
+    part: tuple[NewFile, int, list[Chunk]] | None = None
+    then: list[Callable[[], None]] = field(default_factory=list)
+
+
+@dataclass
+class _Folder:
+    path: bytes
+    entry: Entry | None  # None if it is to be left as it is
+    existed: bool
+
+
+class DirectoryRestore:
+    def __init__(self, run: Run, selection: Selection, directory: Path) -> None:
+        self._job = run.repo.job
+        self._repo = run.repo
+        self._selection = selection
+        self._directory = directory
+        self._buffers = BufferPool(FETCH_SIZE, self._job.budget.fetchers)
+        self._links = Links()
+        self._unfinished: set[NewFile] = set()
+        self._unmade: set[bytes] = set()
+        self._shut: list[_Folder] = []  # they would keep this user from making links to their files
+        self._refusals: dict[str, tuple[bytes, int]] = {}
+        self._devices: dict[int, int] = {}  # a descriptor on each filesystem that is written to
+
+    def run(self) -> None:
+        job, selection = self._job, self._selection
+        job.begin(selection.member.name, 0 if any(selection.paths) else selection.member.data_size)
+        with (
+            contextlib.ExitStack() as stack,
+            explained(f"restore into {path_text(self._directory)}"),
+        ):
+            with contextlib.suppress(FileExistsError):
+                self._directory.mkdir(0o700)
+            self._root = os.open(self._directory, os.O_RDONLY | os.O_DIRECTORY)
+            self._devices[os.fstat(self._root).st_dev] = self._root
+            self._maker = stack.enter_context(Maker(self._root, self._refuse))
+            stack.callback(self._close)
+            self._existing = LocalTree(self._root, WalkRules())
+            self._comparer = Comparer(self._repo, selection.listing, self._existing)
+            with Pool(job, job.budget.fetchers, "fetch") as pool:
+                for task in pool.map(self._work, self._tasks(), ahead=2 * job.budget.fetchers):
+                    for step in task.then:
+                        step()
+            for folder in self._shut:
+                self._finish_folder(folder, may_wait=False)
+            for fd in self._devices.values():
+                sync_filesystem(fd)
+        for what, (first, count) in self._refusals.items():
+            more = f" and {count - 1:,} more" * (count > 1)
+            job.warn(
+                f"{what}, for {shown(first)}{more}; restore as root, to a filesystem that has them"
+            )
+
+    def _close(self) -> None:
+        for file in self._unfinished:
+            self._maker.discard(file)
+        for fd in self._devices.values():
+            os.close(fd)
+
+    def _tasks(self) -> Iterator[_Task]:
+        task, folders = _Task(), list[_Folder]()
+        for entry in self._selection.entries():
+            while folders and not is_within(entry.path, folders[-1].path):
+                task.then.append(self._finishing(folders.pop()))
+            with self._naming(entry.path):
+                self._make_parents(entry.path, folders)
+                if stat.S_ISDIR(entry.mode):
+                    folders.append(self._make_folder(entry.path, entry))
+                elif first := self._links.first_name(entry):
+                    task.then.append(self._linking(first, entry.path))
+                elif not stat.S_ISREG(entry.mode):
+                    if not self._maker.special(entry):
+                        self._unmade.add(entry.path)
+                elif folders[-1].existed and self._is_there(entry):
+                    self._maker.finish_existing(entry, is_new=False)
+                elif entry.lists or (size := data_size(entry.chunks)) > FETCH_SIZE:
+                    yield task
+                    yield from self._large(entry)
+                    task = _Task()
+                else:
+                    if task.size + size > FETCH_SIZE:
+                        yield task
+                        task = _Task()
+                    task.files.append(entry)
+                    task.size += size
+            if len(task.files) + len(task.then) >= _MOST_ENTRIES:
+                yield task
+                task = _Task()
+        task.then += map(self._finishing, reversed(folders))
+        yield task
+
+    def _large(self, entry: Entry) -> Iterator[_Task]:
+        file = self._maker.start_file(entry)
+        self._unfinished.add(file)
+        for offset, chunks in grouped(self._selection.listing.chunks(entry)):
+            yield _Task(size=data_size(chunks), part=(file, offset, chunks))
+
+        def finish() -> None:
+            with self._naming(entry.path):
+                self._maker.finish_file(file, has_holes=True)
+            self._unfinished.remove(file)
+
+        yield _Task(then=[finish])
+
+    def _make_parents(self, path: bytes, folders: list[_Folder]) -> None:
+        """Those above a chosen path, and those whose entries are lost."""
+        while path and (not folders or folders[-1].path != path.rpartition(b"/")[0]):
+            start = len(folders[-1].path) + 1 if folders else None
+            parent = b"" if start is None else path[: path.index(b"/", start)]
+            folder = self._make_folder(parent, None)
+            is_ours = not folder.existed and parent in self._above_chosen()
+            folder.entry = find(self._selection.listing, parent) if is_ours else None
+            folders.append(folder)
+
+    def _above_chosen(self) -> set[bytes]:
+        parts = (path.split(b"/") for path in self._selection.paths)
+        return {b"/".join(each[:count]) for each in parts for count in range(1, len(each))}
+
+    def _make_folder(self, path: bytes, entry: Entry | None) -> _Folder:
+        if existed := self._maker.directory(path):
+            if entry:
+                self._maker.open_up(path)
+            folder, name = self._maker.parent_of(path)
+            device = os.stat(name, dir_fd=folder, follow_symlinks=False).st_dev
+            if device not in self._devices:
+                self._devices[device] = os.open(name, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
+        return _Folder(path, entry, existed)
+
+    def _is_there(self, entry: Entry) -> bool:
+        """One that has other names is replaced, since those may lie outside the target."""
+        folder, name = self._maker.parent_of(entry.path)
+        try:
+            status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+        except FileNotFoundError:
+            return False
+        is_alone = stat.S_ISREG(status.st_mode) and status.st_nlink == 1
+        item = self._existing.find(entry.path) if is_alone else None
+        return bool(item and self._comparer.reading_if_same(item, entry))
+
+    def _finishing(self, folder: _Folder) -> Callable[[], None]:
+        return lambda: self._finish_folder(folder, may_wait=True)
+
+    def _finish_folder(self, folder: _Folder, *, may_wait: bool) -> None:
+        if (entry := folder.entry) is None:
+            return
+        if may_wait and (entry.mode & _OWNER_CAN_PASS != _OWNER_CAN_PASS or not entry.path):
+            self._shut.append(folder)
+            return
+        with self._naming(entry.path):
+            self._maker.finish_existing(entry, is_new=not folder.existed)
+
+    def _linking(self, first: bytes, path: bytes) -> Callable[[], None]:
+        def link() -> None:
+            if first not in self._unmade:
+                with self._naming(path):
+                    self._maker.link(first, path)
+
+        return link
+
+    def _work(self, task: _Task) -> _Task:
+        if not (task.files or task.part):
+            return task
+        reader = self._selection.reader
+        with self._buffers.borrow() as data:
+            if task.part:
+                file, offset, chunks = task.part
+                if reader.read(chunks, data):
+                    self._selection.lose(file.entry.path)
+                pace_operations(self._job, task.size)
+                with self._naming(file.entry.path):
+                    lay_out(chunks, data, offset, file.write)
+            else:
+                lost = reader.read((chunk for each in task.files for chunk in each.chunks), data)
+                for entry in task.files if lost else ():
+                    if any(chunk.ref in lost for chunk in entry.chunks):
+                        self._selection.lose(entry.path)
+                with reader.cores, self._job.measure("write", task.size):
+                    self._write_small(task.files, data)
+        self._job.count(written=task.size)
+        self._job.advance(task.size)
+        return task
+
+    def _write_small(self, files: list[Entry], data: memoryview) -> None:
+        limits, place = self._job.budget.limits, 0
+        with Maker(self._root, self._refuse) as maker:
+            for entry in files:
+                if limits.iops:
+                    pace_operations(self._job, data_size(entry.chunks))
+                file = None
+                try:
+                    file = maker.start_file(entry)
+                    size = lay_out(entry.chunks, data[place:], 0, file.write)
+                    maker.finish_file(file, has_holes=size < entry.size)
+                except OSError as error:
+                    if file:
+                        maker.discard(file)
+                    raise self._error(entry.path, error) from error
+                place += size
+
+    def _refuse(self, path: bytes, what: str) -> None:
+        first, count = self._refusals.get(what, (path, 0))
+        self._refusals[what] = first, count + 1
+
+    @contextlib.contextmanager
+    def _naming(self, path: bytes) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self._error(path, error) from error
+
+    def _error(self, path: bytes, error: OSError) -> VolumeError:
+        return volume_error(f"restore {path_text(self._directory)}/{shown(path)}", error)

@@ -1,0 +1,1 @@
+"""Trees of files, and streams: their interface, and those on this machine."""
