@@ -123,6 +123,8 @@ class _Steps:
         result = self._repository.prune(**options)
         self.results["prune"] = prune_document(result, dry_run=dry_run)
         self._print(*prune_lines(result, dry_run=dry_run))
+        if result.damaged_packs:
+            raise DamageError(f"{result.damaged_packs[0]} is damaged; run `blockhaul repair`")
 
     def _check(self, sources: list[str], name: str | None) -> None:
         identities = [check_source(each, lambda text: say(f"warning: {text}")) for each in sources]

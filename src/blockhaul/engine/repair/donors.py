@@ -142,7 +142,7 @@ class Donors(contextlib.ExitStack):
     @functools.cached_property
     def _captured(self) -> dict[str, Volume]:
         request = Request(None, self._repo.job.warn, sleep=self._repo.job.sleep)  # it only looks
-        volumes = {}
+        volumes: dict[str, Volume] = {}
         for source in self._sources:
             self.enter_context(source.claim(request))
             for captured in self.enter_context(source.capture(request)).volumes:
