@@ -264,8 +264,8 @@ def _add_resources(parser: ArgumentParser, command: str) -> None:
     memory = "at least 128M (default: 256M, and more past two cores)"
     add("--memory", type=parse_size, metavar="SIZE", help=memory)
     add("--background", action="store_true", help="take the lowest CPU and I/O priority")
-    if command in ("backup", "copy", "run"):
-        spread = "spread the workers over N processes (default: 1, and more past 8 cores)"
+    if command in ("backup", "restore", "copy", "run"):
+        spread = "spread the workers over N processes (default: as the GIL calls for)"
         add("--processes", type=int, metavar="N", help=spread)
 
 

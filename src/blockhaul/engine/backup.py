@@ -23,6 +23,7 @@ from blockhaul.runtime.errors import BlockhaulError, UsageError
 from blockhaul.runtime.job import Requests
 from blockhaul.runtime.text import host_name
 from blockhaul.volumes.source import Request, Source
+from blockhaul.volumes.tree_sources import DirectorySource
 
 _WAITS = ("read", "upload")
 _STAGES = ("read", "hash", "dedupe", "compress", "seal", "upload")
@@ -62,6 +63,8 @@ def backup(repo: Repo, sources: Sequence[Source], options: BackupOptions) -> Bac
     source = ",".join(source.identity for source in sources)
     name = source if options.name is None else options.name
     _check(sources, name)
+    if any(isinstance(each, DirectorySource) for each in sources):
+        repo.job.budget = repo.job.budget.for_small_files()
     with contextlib.nullcontext() if options.original else repo.job.backing_up(name):
         return _backup(repo, sources, options, name, source)
 

@@ -81,7 +81,7 @@ class Account:
     """One thread's account of its work, and the pack that it fills."""
 
     def __init__(self, run: Run, lane: Lane) -> None:
-        self._run = run
+        self.run = run
         self._new_bytes = self._renewed_bytes = 0
         self.lane = lane
         self.watch = Stopwatch(run.repo.job)
@@ -92,14 +92,14 @@ class Account:
         self._new_bytes += size
 
     def report(self) -> None:
-        job, watch, tally = self._run.repo.job, self.watch, self.tally
+        job, watch, tally = self.run.repo.job, self.watch, self.tally
         waited, self.lane.waited = self.lane.waited, 0.0
         watch.add("seal", -waited)
         watch.add("upload", waited)
         tally.compress_seconds = watch.seconds["compress"]
         tally.other_seconds += sum(watch.seconds[stage] for stage in _BUSY_STAGES)
-        self._run.level.note(self.level, tally)
-        self.level, self.tally = self._run.level.current, Tally()
+        self.run.level.note(self.level, tally)
+        self.level, self.tally = self.run.level.current, Tally()
         job.count(new=self._new_bytes, renewed=self._renewed_bytes)
         self._new_bytes = self._renewed_bytes = 0
         watch.report()

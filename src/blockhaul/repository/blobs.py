@@ -39,6 +39,10 @@ class Ref(msgspec.Struct, frozen=True, array_like=True, gc=False):
     offset: BlobOffset
     length: BlobLength
 
+    @property
+    def payload_size(self) -> int:
+        return self.length - BLOB_OVERHEAD
+
 
 def hash_blob(key: bytes, plain: Bytes) -> BlobId:
     return BlobId(blake3(plain, key=key).digest())

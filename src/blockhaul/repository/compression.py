@@ -24,6 +24,7 @@ _MOST_TABLE_LOG = 19
 
 _SLICES = 16
 _SLICE_SIZE = 256
+_FAILURES_TO_SAMPLE_SMALL = 8
 _FULL_TRY_EVERY = 32  # a sample cannot see repeats that lie far apart
 
 
@@ -79,9 +80,12 @@ class Compressor(threading.local):
 
     def _looks_compressible(self, plain: Bytes) -> bool:
         stride = len(plain) // _SLICES
-        if stride < 4 * _SLICE_SIZE:
+        if stride >= 4 * _SLICE_SIZE:
+            sample: Bytes = b"".join(_slices(stride).unpack_from(plain))
+        elif stride >= _SLICE_SIZE and self._failures >= _FAILURES_TO_SAMPLE_SMALL:
+            sample = plain[len(plain) // 2 :][: 2 * _SLICE_SIZE]
+        else:
             return True
-        sample = b"".join(_slices(stride).unpack_from(plain))
         return _pays(len(self._sampler.compress(sample)), len(sample))
 
 

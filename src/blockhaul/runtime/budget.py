@@ -1,14 +1,14 @@
 """What a job may use, and the one place where that memory is shared out."""
 
 import math
-import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Self
 
 from blockhaul.runtime.buffers import MIB
 from blockhaul.runtime.errors import UsageError
 from blockhaul.runtime.limits import LEAST_CPUS, Limits
-from blockhaul.runtime.machine import available_cpus, memory_limit, physical_memory
+from blockhaul.runtime.machine import available_cpus, has_gil, memory_limit, physical_memory
 from blockhaul.runtime.seats import Seats
 
 MIN_MEMORY = 128 * MIB
@@ -113,13 +113,20 @@ class Budget:
         """Those that take over a backup's hashing, compressing and sealing. May be 0."""
         count = self.processes
         if count is None:
-            has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
             each = _WORKER_MEMORY + _PROCESS_MEMORY // _THREADS_PER_PROCESS
             workers = min(self._job_cores, self._all_buffer_bytes // self.shared_by // each)
-            is_needed = has_gil and min(self.cores, workers * self.shared_by) > _MOST_THREADS
+            is_needed = has_gil() and min(self.cores, workers * self.shared_by) > _MOST_THREADS
             wanted = max(2, -(-workers // _THREADS_PER_PROCESS)) if is_needed else 1
             count = min(wanted, self._most_processes)
         return count if count > 1 else 0
+
+    def for_small_files(self) -> Self:
+        """With a process for each worker, unless their number is set. It has the same seats."""
+        if self.processes is not None or not has_gil():
+            return self
+        budget = replace(self, processes=self._most_processes)
+        object.__setattr__(budget, "seats", self.seats)
+        return budget
 
     @property
     def _buffer_bytes(self) -> int:

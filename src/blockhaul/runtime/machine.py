@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -14,6 +15,10 @@ _PROC = Path("/proc/self")
 
 def core_count() -> int:
     return len(os.sched_getaffinity(0))
+
+
+def has_gil() -> bool:
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
 
 
 def available_cpus() -> float:

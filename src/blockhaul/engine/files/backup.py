@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from typing import cast
 
 from msgspec.structs import replace
 
 from blockhaul.engine.backup_run import Run
+from blockhaul.engine.files.mill_worker import MillFileWorker
 from blockhaul.engine.files.plan import Planner, Turns
 from blockhaul.engine.files.problems import MAX_PROBLEMS, FileProblem
 from blockhaul.engine.files.tasks import Batch, Begin, End, Part, Task, entry_of
@@ -20,6 +22,7 @@ from blockhaul.repository.snapshots import Member
 from blockhaul.runtime.errors import DamageError, VolumeError
 from blockhaul.runtime.pool import Pool
 from blockhaul.trees.base import Item, Reading, shown
+from blockhaul.trees.local import LocalTree
 from blockhaul.volumes.source import CapturedTree
 
 
@@ -49,7 +52,10 @@ class TreeBackup:
         job.begin(self._captured.name, 0)
         in_flight = len(run.file_buffers) - 1
         planner = Planner(run, tree, parent, Turns(run.file_buffers))
-        work = FileWorker(run, tree).work
+        is_milled = isinstance(tree, LocalTree) and job.budget.child_processes
+        work = (
+            MillFileWorker(run, cast(LocalTree, tree)) if is_milled else FileWorker(run, tree)
+        ).work
         with Pool(job, job.budget.workers, "work") as pool:
             tasks = planner.tasks(tree.walk(job, self._note_problem))
             try:

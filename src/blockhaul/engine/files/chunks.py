@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
@@ -14,8 +14,10 @@ from blockhaul.repository.repo import Repo
 from blockhaul.runtime.budget import FETCH_SIZE
 from blockhaul.runtime.buffers import KIB, fill_zeros
 from blockhaul.runtime.errors import DamageError
+from blockhaul.runtime.machine import has_gil
 
 _GAP = 128 * KIB  # bytes that are cheaper to download than to ask around
+_SMALL = 16 * KIB  # threads that open such blobs side by side only hand the GIL over
 
 
 class ChunkReader:
@@ -25,7 +27,8 @@ class ChunkReader:
         repo.keyring.require_reading("read data")
         self._blocks = BlockReader(repo)
         self._on_damage = on_damage
-        self.cores = threading.Semaphore(repo.job.budget.workers)
+        self._cores = threading.Semaphore(repo.job.budget.workers)
+        self._interpreter = threading.Semaphore(1 if has_gil() else repo.job.budget.workers)
 
     def read(self, chunks: Iterable[Chunk], out: memoryview) -> set[Ref]:
         """Put those that are not holes back to back. Returns those lost, which read as zeros."""
@@ -38,7 +41,7 @@ class ChunkReader:
 
         def visit(ref: Ref, cipher: AESGCM, sealed: memoryview) -> None:
             if not has_core:
-                has_core.append(stack.enter_context(self.cores))
+                has_core.append(stack.enter_context(gate))
             for view in places[ref]:
                 self._blocks.open_exactly(ref, cipher, sealed, view)
 
@@ -50,6 +53,8 @@ class ChunkReader:
 
         for span in spans(places, size=SPAN_SIZE, gap=_GAP):
             has_core: list[object] = []
+            is_small = span[-1].offset - span[0].offset < len(span) * _SMALL and len(span) > 16
+            gate = self._interpreter if is_small else self._cores
             with contextlib.ExitStack() as stack:
                 self._blocks.packs.fetch(span, visit, on_damage)
         return lost
@@ -70,20 +75,3 @@ def grouped(chunks: Iterable[Chunk]) -> Iterator[tuple[int, list[Chunk]]]:
         size += chunk.size if chunk.ref else 0
     if run:
         yield offset, run
-
-
-def lay_out(
-    chunks: Sequence[Chunk], data: memoryview, offset: int, write: Callable[[memoryview, int], None]
-) -> int:
-    """Write what `read` gave at its offsets, past the holes. Returns its length."""
-    start = place = 0
-    for chunk in chunks:
-        if chunk.ref:
-            place += chunk.size
-            continue
-        if place > start:
-            write(data[start:place], offset)
-        offset, start = offset + place - start + chunk.size, place
-    if place > start:
-        write(data[start:place], offset)
-    return place

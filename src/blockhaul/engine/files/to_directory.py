@@ -11,9 +11,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from blockhaul.engine.files.chunks import data_size, grouped, lay_out
+from blockhaul.engine.files.chunks import data_size, grouped
 from blockhaul.engine.files.compare import Comparer
+from blockhaul.engine.files.milling import lay_out
 from blockhaul.engine.files.selection import Links, Selection, find
+from blockhaul.engine.files.small_writer import SmallWriter
 from blockhaul.engine.restore_member import Run
 from blockhaul.repository.listings import Chunk, Entry
 from blockhaul.runtime.budget import FETCH_SIZE
@@ -55,7 +57,6 @@ class DirectoryRestore:
         self._repo = run.repo
         self._selection = selection
         self._directory = directory
-        self._buffers = BufferPool(FETCH_SIZE, self._job.budget.fetchers)
         self._links = Links()
         self._unfinished: set[NewFile] = set()
         self._unmade: set[bytes] = set()
@@ -78,8 +79,11 @@ class DirectoryRestore:
             stack.callback(self._close)
             self._existing = LocalTree(self._root, WalkRules())
             self._comparer = Comparer(self._repo, selection.listing, self._existing)
-            with Pool(job, job.budget.fetchers, "fetch") as pool:
-                for task in pool.map(self._work, self._tasks(), ahead=2 * job.budget.fetchers):
+            self._small = stack.enter_context(SmallWriter(job, self._root, self._refuse))
+            threads = self._small.threads
+            self._buffers = BufferPool(FETCH_SIZE, threads, self._small.allocate)
+            with Pool(job, threads, "fetch") as pool:
+                for task in pool.map(self._work, self._tasks(), ahead=2 * threads):
                     for step in task.then:
                         step()
             for folder in self._shut:
@@ -215,28 +219,11 @@ class DirectoryRestore:
                 for entry in task.files if lost else ():
                     if any(chunk.ref in lost for chunk in entry.chunks):
                         self._selection.lose(entry.path)
-                with reader.cores, self._job.measure("write", task.size):
-                    self._write_small(task.files, data)
+                if failure := self._small.write(task.files, data):
+                    raise self._error(failure[0], OSError(failure[1], os.strerror(failure[1])))
         self._job.count(written=task.size)
         self._job.advance(task.size)
         return task
-
-    def _write_small(self, files: list[Entry], data: memoryview) -> None:
-        limits, place = self._job.budget.limits, 0
-        with Maker(self._root, self._refuse) as maker:
-            for entry in files:
-                if limits.iops:
-                    pace_operations(self._job, data_size(entry.chunks))
-                file = None
-                try:
-                    file = maker.start_file(entry)
-                    size = lay_out(entry.chunks, data[place:], 0, file.write)
-                    maker.finish_file(file, has_holes=size < entry.size)
-                except OSError as error:
-                    if file:
-                        maker.discard(file)
-                    raise self._error(entry.path, error) from error
-                place += size
 
     def _refuse(self, path: bytes, what: str) -> None:
         first, count = self._refusals.get(what, (path, 0))

@@ -1,4 +1,4 @@
-"""Starting mills, and a worker's line to one. A mill that ends fails the backup."""
+"""Starting mills, and a worker's line to one. A mill that ends fails the job."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import msgspec
 
-from blockhaul.engine.mills.messages import LONGEST_MESSAGE, Hash, Seal
+from blockhaul.engine.mills.messages import Order, receive, send
 from blockhaul.runtime.errors import BlockhaulError
 from blockhaul.runtime.shared_memory import SharedRegion
 
@@ -24,14 +24,13 @@ class Line:
         self._channel = channel
         self._process = process
 
-    def send(self, request: Hash | Seal) -> None:
+    def send(self, request: Order, *fds: int) -> None:
         with contextlib.suppress(ConnectionError):  # `receive` says why
-            self._channel.send(msgspec.msgpack.encode(request))
+            send(self._channel, request, *fds)
 
     def receive(self, kind: type[_Reply]) -> _Reply:
         with contextlib.suppress(ConnectionError):
-            if reply := self._channel.recv(LONGEST_MESSAGE):
-                return msgspec.msgpack.decode(reply, type=kind)
+            return msgspec.msgpack.decode(receive(self._channel)[0], type=kind)
         status = self._process.wait()
         how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
         raise BlockhaulError(f"worker process {self._process.pid} {how}; {_NEXT_STEP}")
@@ -60,7 +59,7 @@ class Mills:
         variables = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
         with contextlib.ExitStack() as far_ends:
-            pairs = [socket.socketpair(type=socket.SOCK_SEQPACKET) for _ in range(lines)]
+            pairs = [socket.socketpair() for _ in range(lines)]
             channels = [stack.enter_context(near) for near, _ in pairs]
             fds = [self.memory.fd, *(far_ends.enter_context(far).fileno() for _, far in pairs)]
             command = [sys.executable, "-P", "-m", "blockhaul.engine.mills.child", *map(str, fds)]

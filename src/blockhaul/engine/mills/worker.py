@@ -1,10 +1,10 @@
 """A worker that reads and dedupes, and has a mill do the rest, a piece at a time."""
 
-from blockhaul.engine.backup_worker import Unit, Worker
+from blockhaul.engine.backup_worker import Account, Unit, Worker
 from blockhaul.engine.mills.messages import Hash, Hashed, Seal, Sealed, Spent
 from blockhaul.engine.mills.parent import Line
 from blockhaul.engine.scan import Pieces
-from blockhaul.repository.blobs import BLOB_OVERHEAD, BlobId
+from blockhaul.repository.blobs import BLOB_OVERHEAD, BlobId, Ref
 
 _Block = tuple[BlobId, int, int]  # its id, its place and its length
 
@@ -33,38 +33,39 @@ class MillWorker(Worker):
                         missing[block_id] = [number]
                         blocks.append((block_id, place + start, length))
                 unit.watch.lap("dedupe", len(data) - zeros)
-                self._account(unit, "hash", hashed.hashing, len(data) - zeros)
+                charge(unit, "hash", hashed.hashing, len(data) - zeros)
                 self.run.repo.job.count(zero=zeros)
                 while blocks:
-                    del blocks[: self._seal(unit, line, blocks, missing)]
+                    for ref, length in (sealed := seal_some(unit, line, blocks)):
+                        unit.note_stored(missing[ref.id][0], ref.id, length, ref.payload_size)
+                        for number in missing[ref.id]:
+                            unit.place(number, ref)
+                    del blocks[: len(sealed)]
                 if unit.watch.is_due:
                     unit.report()
 
-    def _seal(
-        self, unit: Unit, line: Line, blocks: list[_Block], numbers: dict[BlobId, list[int]]
-    ) -> int:
-        """Returns how many of the blocks went into the lane's pack."""
-        pack = unit.lane.pack_for(blocks[0][2] + BLOB_OVERHEAD)
-        unit.watch.lap("seal")
-        count, room = pack.room_for(len(blocks))
-        place = self.run.mills().memory.offset_of(pack.buffer) + pack.used
-        first = pack.key, pack.nonce_prefix, len(pack.refs), place
-        line.send(Seal(*first, room, unit.level, blocks[:count]))
-        sealed, plain = line.receive(Sealed), 0
-        unit.watch.skip()
-        for (block_id, _, size), length in zip(blocks, sealed.lengths, strict=False):
-            ref = pack.next_ref(block_id, length)
-            pack.append(ref)
-            self.dedupe.run.setdefault(block_id, ref)
-            unit.note_stored(numbers[block_id][0], block_id, size, length - BLOB_OVERHEAD)
-            plain += size
-            for number in numbers[block_id]:
-                unit.place(number, ref)
-        payload = sum(sealed.lengths) - BLOB_OVERHEAD * len(sealed.lengths)
-        self._account(unit, "compress", sealed.compressing, plain)
-        self._account(unit, "seal", sealed.sealing, payload)
-        return len(sealed.lengths)
 
-    def _account(self, unit: Unit, stage: str, spent: Spent, size: int) -> None:
-        unit.watch.add(stage, spent.seconds, spent.cpu, size)
-        self.run.repo.job.pace("cpus", spent.cpu)
+def seal_some(account: Account, line: Line, blocks: list[_Block]) -> list[tuple[Ref, int]]:
+    """Those of the first blocks that went into the lane's pack, each with its plain length."""
+    run, pack = account.run, account.lane.pack_for(blocks[0][2] + BLOB_OVERHEAD)
+    account.watch.lap("seal")
+    count, room = pack.room_for(len(blocks))
+    place = run.mills().memory.offset_of(pack.buffer) + pack.used
+    first = pack.key, pack.nonce_prefix, len(pack.refs), place
+    line.send(Seal(*first, room, account.level, blocks[:count]))
+    sealed, stored = line.receive(Sealed), []
+    account.watch.skip()
+    for (block_id, _, size), length in zip(blocks, sealed.lengths, strict=False):
+        ref = pack.next_ref(block_id, length)
+        pack.append(ref)
+        run.dedupe.run.setdefault(block_id, ref)
+        stored.append((ref, size))
+    payload = sum(sealed.lengths) - BLOB_OVERHEAD * len(sealed.lengths)
+    charge(account, "compress", sealed.compressing, sum([size for _, size in stored]))
+    charge(account, "seal", sealed.sealing, payload)
+    return stored
+
+
+def charge(account: Account, stage: str, spent: Spent, size: int) -> None:
+    account.watch.add(stage, spent.seconds, spent.cpu, size)
+    account.run.repo.job.pace("cpus", spent.cpu)
