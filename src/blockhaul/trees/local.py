@@ -10,8 +10,10 @@ from blockhaul.runtime.job import Job
 from blockhaul.trees.base import Content, Item, OnProblem, Reading, Tree, UnreadableError
 from blockhaul.trees.excludes import WalkRules
 from blockhaul.trees.folders import Folders, read_xattrs
+from blockhaul.trees.waiting import blocks_read, is_remote
 from blockhaul.trees.walk import Walk, cause_of, describe, identity_of
 
+_FIRST_FEW = 4  # files, which show whether a batch is in memory
 _CHANGED = "it changed while it was read"
 _REPLACED = "it was replaced while it was read"
 # If it has become a FIFO, opening it must not wait.
@@ -48,9 +50,13 @@ class LocalTree(Tree):
             os.close(fd)
 
     def read_small(self, items: Sequence[Item], buffer: memoryview) -> list[Reading]:
-        readings, place = [], 0
+        readings, place, before = list[Reading](), 0, blocks_read()
         with Folders(self.root) as folders:
             for item in items:
+                if len(readings) == _FIRST_FEW and (
+                    blocks_read() > before or is_remote(identity_of(item)[0])
+                ):
+                    self._ask_for(folders, items[_FIRST_FEW:])
                 size = item.size
                 try:
                     fd = self._open(folders, item)
@@ -68,11 +74,23 @@ class LocalTree(Tree):
                 place += size
         return readings
 
+    def _ask_for(self, folders: Folders, items: Sequence[Item]) -> None:
+        """Have the kernel fetch them side by side."""
+        for item in items:
+            with contextlib.suppress(OSError):
+                fd = self._open(folders, item)
+                try:
+                    os.posix_fadvise(fd, 0, item.size, os.POSIX_FADV_WILLNEED)
+                finally:
+                    os.close(fd)
+
     def _open(self, folders: Folders, item: Item) -> int:
         folder, name = folders.parent_of(item.path)
         if self._user in (0, item.uid):
-            with contextlib.suppress(PermissionError):
+            try:
                 return os.open(name, _FLAGS | os.O_NOATIME, dir_fd=folder)
+            except PermissionError:
+                pass
         return os.open(name, _FLAGS, dir_fd=folder)
 
 

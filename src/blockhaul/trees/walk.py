@@ -18,12 +18,13 @@ from blockhaul.runtime.pool import Pool
 from blockhaul.trees.base import Item, OnProblem
 from blockhaul.trees.excludes import Excludes, WalkRules
 from blockhaul.trees.folders import Folders, by_name, read_xattrs
+from blockhaul.trees.waiting import blocks_read, is_remote
 
 MAX_PATH = 1 << 16
 _AT_ONCE = 128  # names
 _THREADS = 16
 _MOST_AHEAD = 64  # directories
-_SLOW = 100e-6  # seconds of waiting for each name
+_MEMORY = 16  # how many batches count as slow after one that was
 _STAMP = struct.Struct("!qQ")
 _SECOND = 10**9
 _TICK = 20_000_000  # the kernel's clock for files moves in steps of up to 10 ms
@@ -73,7 +74,7 @@ class Walk:
         self._device = os.fstat(root).st_dev
         self._links: dict[object, tuple[bytes, int]] = {}  # the first name, and how many are left
         self._ahead: dict[bytes, Future[_Listing]] = {}
-        self._wait = 0.0  # for each name, lately
+        self._slow_for = 0
 
     def items(self) -> Iterator[Item]:
         root = describe(self._root, b".", b"", os.fstat(self._root), 0)
@@ -103,7 +104,7 @@ class Walk:
             self._on_problem(directory.path, listing.problem)
         for found in self._batches(directory.path, listing):
             self._job.check()
-            if self._wait > _SLOW:
+            if self._slow_for > 0:
                 self._look_ahead(found)
             for item, more in found:
                 if isinstance(item, bytes) or isinstance(more, str):
@@ -118,9 +119,9 @@ class Walk:
         pending: deque[Callable[[], _Found]] = deque()
         for start in range(_AT_ONCE, len(listing.names), _AT_ONCE):
             names = listing.names[start : start + _AT_ONCE]
-            if self._wait > _SLOW or pending:
+            if self._slow_for > 0 or pending:
                 pending.append(self._pool.submit(self._stat, path, names).result)
-                while len(pending) > _THREADS * (self._wait > _SLOW):
+                while len(pending) > _THREADS * (self._slow_for > 0):
                     yield pending.popleft()()
             else:
                 yield self._stat(path, names)
@@ -139,12 +140,15 @@ class Walk:
 
     def _list(self, directory: Item) -> _Listing:
         try:
+            before = blocks_read()
             with Folders(self._root) as folders:
                 folder, name = folders.parent_of(directory.path)
                 fd = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
             try:
                 names = sorted(map(os.fsencode, os.listdir(fd)))
-                return _Listing(names, self._stat_in(fd, directory.path, names[:_AT_ONCE]))
+                first = self._stat_in(fd, directory.path, names[:_AT_ONCE])
+                self._note_pace(identity_of(directory)[0], before)
+                return _Listing(names, first)
             finally:
                 os.close(fd)
         except OSError as error:
@@ -154,16 +158,22 @@ class Walk:
         prefix = path + b"/" if path else b""
         try:
             with Folders(self._root) as folders:
-                return self._stat_in(folders.parent_of(prefix + names[0])[0], path, names)
+                before, folder = blocks_read(), folders.parent_of(prefix + names[0])[0]
+                found = self._stat_in(folder, path, names)
+                self._note_pace(os.fstat(folder).st_dev, before)
+                return found
         except OSError as error:
             return [(prefix + name, cause_of(error)) for name in names]
+
+    def _note_pace(self, device: int, blocks_before: int) -> None:
+        is_slow = blocks_read() > blocks_before or is_remote(device)
+        self._slow_for = _MEMORY if is_slow else self._slow_for - 1
 
     def _stat_in(self, folder: int, path: bytes, names: list[bytes]) -> _Found:
         prefix, excludes, now = path + b"/" if path else b"", self._excludes, time.time_ns()
         if len(prefix) > MAX_PATH and names:
             return [(path, f"what is in it has paths of over {MAX_PATH:,} bytes")]
         found: _Found = []
-        start, waits = time.perf_counter() - time.thread_time(), len(names) + 1
         for name in names:
             path = prefix + name
             try:
@@ -173,8 +183,6 @@ class Walk:
             except OSError as error:
                 if not (excludes and excludes.has(path, is_directory=False)):
                     found.append((path, cause_of(error)))
-        waited = time.perf_counter() - time.thread_time() - start
-        self._wait += (min(waited / waits, 4 * _SLOW) - self._wait) / 8
         return found
 
 

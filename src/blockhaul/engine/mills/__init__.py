@@ -1,6 +1,6 @@
-"""Mills: child processes that hash, compress and seal for a backup with more cores than one GIL
-can feed.
+"""Mills: child processes that take over the work that one GIL cannot keep up with.
 
-A mill does nothing but compute, on shared memory. Sources, the store, the index, leases and limits
-all stay in the parent, so every kind of source can use mills, and the result is the same.
+A mill hashes, compresses and seals on shared memory, and reads and writes a directory's small
+files. Other sources, the store, the index, leases and limits stay in the parent, so every kind of
+source can use mills, and the result is the same.
 """
