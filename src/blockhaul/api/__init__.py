@@ -1,6 +1,15 @@
 """All that `import blockhaul` offers. Names that docs/api.md does not give may change."""
 
 from blockhaul.api.checking import Rebuilt, RepairResult
+from blockhaul.api.importing import (
+    Imported,
+    ImportResult,
+    OldListing,
+    OldRepository,
+    OldRestoreResult,
+    OldSnapshot,
+    UnsupportedError,
+)
 from blockhaul.api.repository import Repository
 from blockhaul.api.restoring import Copied, CopyResult, NotThawedError, Thaw, Thawing
 from blockhaul.engine.backup import BackupResult
@@ -64,6 +73,8 @@ __all__ = [
     "File",
     "FileProblem",
     "ForgetResult",
+    "ImportResult",
+    "Imported",
     "Keep",
     "Key",
     "KeyFile",
@@ -76,6 +87,10 @@ __all__ = [
     "NoSnapshotError",
     "NotThawedError",
     "Observer",
+    "OldListing",
+    "OldRepository",
+    "OldRestoreResult",
+    "OldSnapshot",
     "Outcome",
     "Password",
     "Progress",
@@ -97,6 +112,7 @@ __all__ = [
     "StreamSource",
     "Thaw",
     "Thawing",
+    "UnsupportedError",
     "UntrackedError",
     "UsageError",
     "Verified",

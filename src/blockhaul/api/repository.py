@@ -9,6 +9,7 @@ from typing import Self
 from blockhaul.api.backing_up import BackingUp
 from blockhaul.api.checking import Checking
 from blockhaul.api.diagnosing import Diagnosing
+from blockhaul.api.importing import Importing
 from blockhaul.api.pruning import Pruning
 from blockhaul.api.restoring import Restoring
 from blockhaul.api.retention import Retention
@@ -28,7 +29,7 @@ from blockhaul.stores.retrying import RetryPolicy
 Location = str | os.PathLike[str] | Store
 
 
-class Repository(BackingUp, Restoring, Checking, Retention, Pruning, Diagnosing):
+class Repository(BackingUp, Restoring, Checking, Retention, Pruning, Diagnosing, Importing):
     """An unlocked repository, from `create` or `open`. Several threads may run jobs on it.
 
     Where a method takes a snapshot, that is a `Snapshot`, an id or its prefix, a name (for its

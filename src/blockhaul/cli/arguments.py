@@ -72,7 +72,7 @@ def _spell_out(argv: Sequence[str]) -> list[str]:
     for position, word in enumerate(words):
         if word == "--":
             return words[:position] + [_LITERAL + rest for rest in words[position + 1 :]]
-        if re.match(r"--(new-|to-|from-)?password(=|$)", word):
+        if re.match(r"--(new-|to-|from-|import-)?password(=|$)", word):
             raise UsageError(
                 "a password is never an argument, where other users could see it; "
                 "use BLOCKHAUL_PASSWORD, --password-file or --password-command"

@@ -76,6 +76,13 @@ def connect_other(arguments: Namespace, prefix: str) -> Iterator[Repository]:
             yield repository
 
 
+@contextlib.contextmanager
+def opening_settings(arguments: Namespace) -> Iterator[dict[str, Any]]:
+    """For a repository that another tool made."""
+    with _reporter(arguments) as reporter:
+        yield {"observer": reporter, **_store_settings(arguments)}
+
+
 def _reporter(arguments: Namespace) -> Reporter:
     return Reporter(quiet=arguments.quiet, meters=getattr(arguments, "meters", ()))
 

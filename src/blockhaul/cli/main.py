@@ -28,7 +28,7 @@ def main(argv: Sequence[str]) -> int:
         return FAILED
     except BlockhaulError as error:
         message, status = str(error), status_of(error)
-        if status == DAMAGE_FOUND and "verify" not in argv:
+        if status == DAMAGE_FOUND and not {"verify", "import"} & set(argv):
             message = f"damage found: {message}. `blockhaul verify --read-data` shows its extent"
     except MemoryError:
         message, status = "out of memory; allow the process more, or lower --memory", FAILED
@@ -62,6 +62,7 @@ def _execute(arguments: Namespace) -> int:
 
 def load(command: str) -> Callable[[Namespace], int]:
     """Importing a command loads the engine, which --help does without."""
+    command += "_" * (command == "import")  # a keyword cannot name a function
     module = importlib.import_module(f"blockhaul.cli.commands.{command.split()[0]}")
     function: Callable[[Namespace], int] = getattr(module, command.replace(" ", "_"))
     return function

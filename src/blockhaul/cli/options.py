@@ -31,6 +31,7 @@ COMMANDS = {
     "prune": ("free the space of forgotten snapshots", "--max-unused 10%"),
     "repair": ("heal damage and rebuild the index", "--from s3://offsite/site-a"),
     "copy": ("copy snapshots to another repository", "--to s3://offsite/site-a"),
+    "import": ("take over the backups of restic, Kopia or Cinder", "restic /srv/restic --list"),
     "run": ("back up, forget and prune as a profile says", "nightly --config profiles.toml"),
     "doctor": ("measure the source, the CPU and the store", "rbd:vms/db -r s3://backups/site-a"),
     "limit": ("show or change the limits of running jobs", "--all --limit-upload 20Mbit/s"),
@@ -113,6 +114,8 @@ def add_options(parser: ArgumentParser, command: str) -> None:
             _add_secret(
                 parser, "to-", "the copy's secret (or BLOCKHAUL_TO_PASSWORD; default: the same)"
             )
+        case "import":
+            _add_import(parser)
         case "run":
             add("profile", metavar="PROFILE", help="the name of a profile in the file")
             _add_config(parser)
@@ -213,6 +216,30 @@ def _add_backup_settings(parser: ArgumentParser) -> None:
     add("--checkpoint-every", type=parse_duration, metavar="DURATION", help=every)
 
 
+def _add_import(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("tool", choices=("restic", "kopia", "cinder"), help="what made the old repository")
+    add("location", metavar="LOCATION", help="a directory or s3://bucket/prefix; it is only read")
+    add("snapshots", metavar="ID", nargs="*", help="an old id or its prefix (default: all)")
+    disks = "make volumes of the files that fit this, such as '*.img'; may be repeated"
+    add("--as-volume", action="append", default=[], metavar="GLOB", help=disks)
+    add("--dry-run", action="store_true", help="say what would be done, and change nothing")
+    group = parser.add_argument_group("straight from the old repository, with none of blockhaul's")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--list", action="store_true", help="list its snapshots")
+    add("--restore", nargs=2, metavar=("ID", "TARGET"), help="to a directory, or a volume's target")
+    group.add_argument("--overwrite", action="store_true", help="change an existing target")
+    group.add_argument("--force-in-use", action="store_true", help="even if mounted or locked")
+    title = "the old repository's password (or BLOCKHAUL_IMPORT_PASSWORD, or a prompt)"
+    add = parser.add_argument_group(title).add_mutually_exclusive_group().add_argument
+    add("--import-password-file", metavar="PATH", help="its first line is the password")
+    add("--import-password-command", metavar="COMMAND", help="it prints the password")
+    parser.set_defaults(import_key_file=None)
+    _add_observing(parser)
+    _add_resources(parser, "import")
+    _add_limits(parser)
+
+
 def _add_compression(parser: ArgumentParser) -> None:
     level = "auto (the default), off, or a zstd level from -7 to 19"
     parser.add_argument("--compression", type=parse_compression, metavar="LEVEL", help=level)
@@ -264,7 +291,7 @@ def _add_resources(parser: ArgumentParser, command: str) -> None:
     memory = "at least 128M (default: 256M, and more past two cores)"
     add("--memory", type=parse_size, metavar="SIZE", help=memory)
     add("--background", action="store_true", help="take the lowest CPU and I/O priority")
-    if command in ("backup", "restore", "copy", "run"):
+    if command in ("backup", "restore", "copy", "import", "run"):
         spread = "spread the workers over N processes (default: as the GIL calls for)"
         add("--processes", type=int, metavar="N", help=spread)
 

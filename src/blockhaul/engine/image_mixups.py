@@ -11,12 +11,17 @@ from blockhaul.repository.map_reader import MapReader
 from blockhaul.repository.repo import Repo
 from blockhaul.runtime.errors import VolumeError
 from blockhaul.runtime.text import path_text
+from blockhaul.volumes.base import Volume
 from blockhaul.volumes.locator import Locator, image_path
 
 _MAGICS = {b"QFI\xfb": "qcow2", b"KDMV": "vmdk", b"vhdx": "vhdx"}
 
 
 def refuse_mixup(repo: Repo, volume_map: MapReader, target: Locator) -> None:
+    refuse_volume_mixup(SnapshotVolume(repo, volume_map), target)
+
+
+def refuse_volume_mixup(volume: Volume, target: Locator) -> None:
     inside = image_path(target)
     path, existing = inside or target, None
     with contextlib.suppress(OSError, ValueError):
@@ -25,8 +30,8 @@ def refuse_mixup(repo: Repo, volume_map: MapReader, target: Locator) -> None:
                 existing = _MAGICS.get(file.read(4))
     if existing is None:
         return
-    start = bytearray(min(4, volume_map.member.size))
-    SnapshotVolume(repo, volume_map).read_into(memoryview(start), 0)
+    start = bytearray(min(4, volume.size))
+    volume.read_into(memoryview(start), 0)
     label, holds_image = path_text(path), bytes(start) in _MAGICS
     if inside and holds_image:
         raise VolumeError(

@@ -157,7 +157,7 @@ def _to_destination(run: Run, destination: Destination, member: str | None) -> s
         restorer = chosen()
         if rules.overwrite and not isinstance(destination, WritableVolume):
             _refuse_mixup(run, restorer, destination)
-        with _open_volume(job, destination, restorer.member.size, rules) as target:
+        with open_volume(job, destination, restorer.member.size, rules) as target:
             restorer.to_target(target)
         if record.attachments and not member:
             names = ", ".join(record.attachments)
@@ -211,7 +211,7 @@ def _is_volume(destination: Locator | WritableVolume, rules: TargetRules, *, sev
 
 
 @contextlib.contextmanager
-def _open_volume(
+def open_volume(
     job: Job, destination: Locator | WritableVolume, size: int, rules: TargetRules
 ) -> Iterator[Target]:
     if isinstance(destination, WritableVolume):

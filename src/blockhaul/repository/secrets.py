@@ -18,6 +18,7 @@ class Password:
     def __init__(self, text: str) -> None:
         if not text:
             raise UsageError("the password is empty; give one, or use a key file")
+        self.typed = text
         # The same accented letter is typed as one code point on Linux and as two on macOS.
         self.material = unicodedata.normalize("NFC", text).encode(errors="surrogateescape")
         if len(self.material) > MAX_SECRET_SIZE:

@@ -1,0 +1,143 @@
+"""Restoring another tool's tree into a directory, with no repository of ours.
+
+Directories are made ahead of the threads that write small files. Hard links and the directories'
+metadata come last, so that no mode keeps this user from making an entry.
+"""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import cast
+
+from blockhaul.runtime.budget import FETCH_SIZE
+from blockhaul.runtime.buffers import MIB, BufferPool, allocate, is_zero
+from blockhaul.runtime.job import Job
+from blockhaul.runtime.pool import Pool
+from blockhaul.runtime.text import path_text
+from blockhaul.trees.base import Item, OnProblem, Tree, shown
+from blockhaul.trees.target import Described, Maker, NewFile, sync_filesystem
+from blockhaul.volumes.file import explained
+from blockhaul.volumes.throttled import pace_operations
+
+_MOST_FILES = 256
+
+
+class DirectoryWriter:
+    """The tree's items must have their xattrs."""
+
+    def __init__(self, job: Job, tree: Tree, directory: Path) -> None:
+        self._job = job
+        self._tree = tree
+        self._directory = directory
+        self._buffers = BufferPool(FETCH_SIZE, job.budget.fetchers)
+        self._buffer = allocate(MIB)
+        self._folders: list[tuple[Item, bool]] = []  # and whether each existed
+        self._links: list[tuple[bytes, bytes]] = []
+        self._unmade: set[bytes] = set()
+        self._refusals: dict[str, tuple[bytes, int]] = {}
+        self._devices: dict[int, int] = {}  # a descriptor on each filesystem that is written to
+
+    def run(self, pool: Pool, on_problem: OnProblem) -> None:
+        with contextlib.ExitStack() as stack, self._naming(b""):
+            with contextlib.suppress(FileExistsError):
+                self._directory.mkdir(0o700)
+            self._root = os.open(self._directory, os.O_RDONLY | os.O_DIRECTORY)
+            self._devices[os.fstat(self._root).st_dev] = self._root
+            stack.callback(self._close)
+            maker = stack.enter_context(Maker(self._root, self._refuse))
+            with pool:  # its threads must end before the descriptors do
+                pool.run(self._write_small, self._batches(maker, on_problem))
+            for first, path in self._links:
+                if first not in self._unmade:
+                    with self._naming(path):
+                        maker.link(first, path)
+            for item, existed in reversed(self._folders):
+                with self._naming(item.path):
+                    maker.finish_existing(cast(Described, item), is_new=not existed)
+            for fd in self._devices.values():
+                sync_filesystem(fd)
+        for what, (first, count) in self._refusals.items():
+            more = f" and {count - 1:,} more" * (count > 1)
+            self._job.warn(
+                f"{what}, for {shown(first)}{more}; restore as root, to a filesystem that has them"
+            )
+
+    def _close(self) -> None:
+        for fd in self._devices.values():
+            os.close(fd)
+
+    def _batches(self, maker: Maker, on_problem: OnProblem) -> Iterator[list[Item]]:
+        """Of small files. All else is made on the way."""
+        batch, size = list[Item](), 0
+        for item in self._tree.walk(self._job, on_problem):
+            if item.link not in (None, item.path):
+                self._links.append((item.link or b"", item.path))
+            elif stat.S_ISREG(item.mode) and item.size <= FETCH_SIZE:
+                if size + item.size > FETCH_SIZE or len(batch) == _MOST_FILES:
+                    yield batch
+                    batch, size = [], 0
+                batch.append(item)
+                size += item.size
+            else:
+                with self._naming(item.path):
+                    self._make(maker, item)
+        yield batch
+
+    def _make(self, maker: Maker, item: Item) -> None:
+        if stat.S_ISREG(item.mode):
+            self._write_large(maker, item)
+        elif not stat.S_ISDIR(item.mode):
+            if not maker.special(cast(Described, item)):
+                self._unmade.add(item.path)
+        else:
+            if existed := maker.directory(item.path):
+                maker.open_up(item.path)
+                folder, name = maker.parent_of(item.path)
+                device = os.stat(name, dir_fd=folder, follow_symlinks=False).st_dev
+                if device not in self._devices:
+                    flags = os.O_DIRECTORY | os.O_NOFOLLOW
+                    self._devices[device] = os.open(name, flags, dir_fd=folder)
+            self._folders.append((item, existed))
+
+    def _write_large(self, maker: Maker, item: Item) -> None:
+        with self._tree.open(item) as content, self._file(maker, item) as file:
+            position = 0
+            while count := (read := content.read_into(self._buffer)) or content.skip_hole():
+                self._write(file, self._buffer[:read], position)
+                position += count
+
+    def _write_small(self, items: list[Item]) -> None:
+        with self._buffers.borrow() as data, Maker(self._root, self._refuse) as maker:
+            self._tree.read_small(items, data)
+            place = 0
+            for item in items:
+                with self._naming(item.path), self._file(maker, item) as file:
+                    self._write(file, data[place : place + item.size], 0)
+                place += item.size
+
+    def _write(self, file: NewFile, data: memoryview, offset: int) -> None:
+        """Zeros become holes, of which the other tools keep no record."""
+        if not is_zero(data):
+            pace_operations(self._job, len(data))
+            file.write(data, offset)
+            self._job.count(written=len(data))
+        self._job.advance(len(data))
+
+    @contextlib.contextmanager
+    def _file(self, maker: Maker, item: Item) -> Iterator[NewFile]:
+        file = maker.start_file(cast(Described, item))
+        try:
+            yield file
+            maker.finish_file(file, has_holes=True)
+        except BaseException:
+            maker.discard(file)
+            raise
+
+    def _refuse(self, path: bytes, what: str) -> None:
+        first, count = self._refusals.get(what, (path, 0))
+        self._refusals[what] = first, count + 1
+
+    def _naming(self, path: bytes) -> contextlib.AbstractContextManager[None]:
+        return explained(f"restore {path_text(self._directory)}/{shown(path)}")
