@@ -61,6 +61,7 @@ def test_backups_by_real_cinder_read_to_the_same_bytes(tmp_path, compression):
     assert {verb for verb, _ in store.log} == {"get", "list"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("s3", [False, True])
 @pytest.mark.parametrize("compression", COMPRESSORS)
 def test_every_layout_and_compressor_is_read(compression, s3):

@@ -14,8 +14,10 @@ from tests.importers.kopia_reading import fail, read_file, walk
 from tests.support.stores import MemoryStore
 
 SAMPLES = Path(__file__).parent / "samples" / "kopia"
-LEGACY = pytest.param("legacy-v1", marks=pytest.mark.slow)  # PBKDF2 takes a second
+LEGACY = "legacy-v1"
 NAMES = ["default", "zstd", "s2-chacha20", LEGACY, "epochs"]
+
+pytestmark = pytest.mark.slow  # each derives a key from the password
 
 
 def unpack(name, directory):
@@ -82,7 +84,6 @@ def test_no_password_is_asked_for_where_there_is_no_repository(tmp_path):
         open_kopia(DirectoryStore(tmp_path / "nothing"), pytest.fail)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("letter", "pqn")
 @pytest.mark.parametrize("harm", [lambda data: data[:20], lambda data: data[::-1]])
 def test_damaged_blobs_are_named(letter, harm, tmp_path):

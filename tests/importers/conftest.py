@@ -1,0 +1,1 @@
+from tests.cli.conftest import bare, cli  # noqa: F401
