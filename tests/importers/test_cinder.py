@@ -79,6 +79,7 @@ def test_a_bucket_is_read_from_its_top_or_from_one_volume(s3_location):
     assert images(store) == images(open_store(f"{s3_location}/volume_v")) == expected
 
 
+@pytest.mark.slow
 @given(st.lists(st.lists(st.integers(0, 60), unique=True, max_size=8), max_size=5))
 def test_a_chain_reads_as_if_replayed_even_where_the_volume_grew(layers):
     store, disk = MemoryStore(), bytearray(DATA[:40])

@@ -135,6 +135,7 @@ def test_an_unreadable_record_is_named_and_the_rest_imported(cli, bare):
     assert bare(*IMPORT, "--restore", "id1", "old/new").failed(2, "never written to")
 
 
+@slow
 def test_equal_and_invalid_names_are_reported_and_lose_nothing(cli, bare, made):
     names = [b"a", b"a", b"a~2", b"..", b"../up", b"", b"n\0l"]
     made.add(folder(b"", *(made.file(name, b"%d" % n) for n, name in enumerate(names))))
@@ -193,3 +194,12 @@ def test_the_old_store_cannot_be_written_to():
 )
 def test_options_that_do_not_fit_are_wrong_usage(bare, options):
     assert bare(*IMPORT, *options).status == 2
+
+
+@slow
+def test_a_volume_larger_than_the_cache_is_fetched_about_once(cli, made):
+    made.add(
+        made.file(b"", *(b"%03d" % n + A[: 700_000 + 9000 * n] for n in range(80))), is_volume=True
+    )
+    assert cli(*IMPORT).status == 0
+    assert len(made.fetched) <= 84  # a piece between two workers' parts may come twice

@@ -69,7 +69,7 @@ class ForeignSource(Source):
                 taken.add(own := "files" if is_image else name)
                 trees.append(CapturedTree(own, tree, self._token(b"")))
             for path, file in files.items():
-                volume = ForeignVolume(self._archive, file, pool)
+                volume = ForeignVolume(self._archive, file, pool, self._job.budget.workers)
                 taken.add(own := _unused(path, taken) if path else name)
                 changes = functools.partial(self._changes, volume)
                 volumes.append(CapturedVolume(own, volume, self._token(path), changes))

@@ -14,7 +14,7 @@ from blockhaul.volumes.base import Extent, Volume
 
 _AT_ONCE = 4 * MIB
 _AHEAD = 16 * MIB
-_CACHE_SIZE = 48 * MIB
+_CACHE_PER_READER = 24 * MIB
 _LEAST_WEIGHT = 16 * KIB
 
 
@@ -25,25 +25,32 @@ class _Asked(NamedTuple):
 
 
 class ForeignVolume(Volume):
-    """Pieces are cached by key, since Kopia stores all zeros as one piece, repeated."""
+    """Pieces are cached by key, since Kopia stores all zeros as one piece, repeated.
+
+    Each of `readers` may go through a part of its own.
+    """
 
     holes_are_certain = True
 
-    def __init__(self, archive: Archive, file: Node, fetchers: Pool) -> None:
+    def __init__(self, archive: Archive, file: Node, fetchers: Pool, readers: int = 1) -> None:
         self.size = file.size
         self._archive = archive
         self._fetchers = fetchers
         self._pieces = list(archive.pieces(file))
         self._expected = self._pieces
         largest = max(map(_weight, self._pieces), default=0)
-        self._cache: Lru[str, _Asked] = Lru(max(_CACHE_SIZE, 4 * largest), lambda it: it.weight)
+        room = max(max(2, readers) * _CACHE_PER_READER, 4 * largest)
+        self._cache: Lru[str, _Asked] = Lru(room, lambda it: it.weight)
+        self._met: set[int] = set()  # the offsets of the pieces that were asked for
         self._lock = threading.Lock()
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         end = offset + len(buffer)
         needed = list(_within(self._pieces, offset, end))
         with self._lock:
-            asked = self._ask([*needed, *self._ahead_of(end)])
+            wanted = [*needed, *self._ahead_of(end)]
+            asked = self._ask(wanted)
+            self._met.update(piece.offset for piece in wanted)
         done = 0
         for piece in needed:
             start, found = max(piece.offset, offset), asked[piece.key]
@@ -80,7 +87,9 @@ class ForeignVolume(Volume):
             if room <= 0:
                 return
             room -= _weight(piece)
-            yield piece
+            # One that was met and has left the cache is likely another reader's, who is done.
+            if piece.offset not in self._met or self._cache.get(piece.key):
+                yield piece
 
     def _ask(self, pieces: Sequence[Piece]) -> dict[str, _Asked]:
         asked = {piece.key: found for piece in pieces if (found := self._cache.get(piece.key))}
