@@ -21,6 +21,7 @@ from benchmarks import (
     scenarios,
     targets,
     tracked,
+    trees,
     upkeep,
 )
 from benchmarks.bench import Bench, Key, fresh_directory
@@ -54,10 +55,16 @@ SCENARIOS = {
     "cores": (scaling.cores, targets.cores),
     "gil": (scaling.gil, targets.gil),
     "doctor": (diagnosis.doctor, targets.doctor),
+    "small-files": (trees.small_files, targets.small_files),
+    "usr-tree": (trees.usr_tree, targets.usr_tree),
+    "dump": (trees.dump, targets.dump),
+    "one-directory": (trees.one_directory, targets.one_directory),
+    "file-requests": (trees.file_requests, targets.file_requests),
     "sparse-20": (scenarios.sparse_20, targets.sparse),  # last: it takes the kept volumes' space
 }
 TOOLS = [tool.name for tool in (Blockhaul, Floor, Restic, Borg, Kopia, Cinder)]
 WITH_PEERS = {"random", "usr", "s3", "cinder", "pages", "tracking", "slow-link"}
+WITH_PEERS |= {"small-files", "usr-tree", "dump", "file-requests"}
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -217,3 +217,31 @@ def gil(m: Medians) -> Targets:
 def doctor(m: Medians) -> Targets:
     right = sum(key.case == key.step for key in m)
     yield Target("diagnoses that name the slowed part", 100 * right / len(m), 100, True, "%")
+
+
+def small_files(m: Medians) -> Targets:
+    for step in ("backup", "unchanged backup", "restore"):
+        yield _speed(m, "small files", step, "restic", 1.4)
+
+
+def usr_tree(m: Medians) -> Targets:
+    yield _speed(m, "usr tree", "backup", "restic", 2)
+    ours, restic = (m.value("usr tree", "backup", tool, "stored") for tool in (US, "restic"))
+    yield Target("usr tree: bytes stored against restic", _ratio(ours, restic), 1.15, False)
+
+
+def dump(m: Medians) -> Targets:
+    again, first = (m.value("dump", step, US, "stored") for step in ("with insertions", "backup"))
+    yield Target("dump: share uploaded again", _ratio(again, first, 100), 10, False, "%")
+
+
+def one_directory(m: Medians) -> Targets:
+    for key, sample in m.items():
+        peak = max((sample.memory or 0) / MIB, sample.figure or 0)
+        yield Target(f"one directory: peak memory of the {key.step}", peak, 500, False, " MiB")
+
+
+def file_requests(m: Medians) -> Targets:
+    for step in ("backup", "restore"):
+        many, few = (m.value(case, step, US, "requests") for case in ("many files", "few files"))
+        yield Target(f"{step}: requests for 512 times the files", _ratio(many, few), 1.5, False)

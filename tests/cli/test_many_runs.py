@@ -31,10 +31,10 @@ def test_each_match_gets_a_snapshot_of_its_own(cli, images, each):
 
 
 def test_each_goes_on_past_failures_lists_them_and_exits_1(cli, images):
-    Path("0.img").mkdir()
+    os.mkfifo("0.img")
     hook = ("--pre-command", 'case "$BLOCKHAUL_SOURCE" in */b.img) exit 1;; esac')
     outcome = cli("backup", "--each", "*.img", "--jobs", "2", *hook)
-    assert outcome.failed(1, "0.img is a directory")
+    assert outcome.failed(1, "0.img is a pipe")
     assert outcome.out.endswith("backed up 2 of 4 sources\nfailed: 0.img\nfailed: b.img\n")
     assert len(cli("snapshots", "--json").json) == 2
     failed = cli("backup", "--each", "*.img", "--json").json["failed"]

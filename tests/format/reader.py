@@ -4,6 +4,7 @@ It shares no code with blockhaul, so it fails when the page and the product part
 """
 
 import re
+import stat
 import struct
 import unicodedata
 from pathlib import Path
@@ -20,6 +21,7 @@ MAGIC = b"blockhaul\n"
 FAN_OUT = 128
 SEAL_OVERHEAD = 32
 HINT = struct.Struct(">6sH")
+FILE_FIELDS = "path mode uid gid mtime size target device xattrs link chunks".split()
 ENTRY = struct.Struct(">32s32sIII")
 
 
@@ -169,6 +171,57 @@ class Reader:
         check(self.keyed("node", bytes([level]) + content) == reference[0], "wrong node id")
         for slot, child in children.items():
             yield from self.walk(child, level - 1, FAN_OUT * number + slot)
+
+    def files(self, member):
+        """The entries of a tree or a stream by path, each with its `content`."""
+        kind, top = member["kind"], member["top"]
+        check(kind in ("tree", "stream"), "unknown kind of member")
+        check(self.keyed("listing root", kind.encode() + top[0]) == member["root"], "wrong root")
+        rows = []
+        for path, entries, chunks in self.leaves(top, member["level"], b""):
+            rows += [dict(zip(FILE_FIELDS, entry, strict=False)) for entry in entries]
+            check(not chunks or rows[-1]["path"] == path, "chunks of no file")
+            rows[-1]["chunks"] += chunks
+        order = [row["path"].replace(b"/", b"\0") for row in rows]
+        check(order == sorted(set(order)) and order[0] == b"", "wrong order")
+        files = {row["path"]: row for row in rows}
+        for path, row in files.items():
+            if path:
+                check(not {b"", b".", b".."} & {*path.split(b"/")} and 0 not in path, "wrong path")
+                check(stat.S_ISDIR(files[path.rpartition(b"/")[0]]["mode"]), "in no directory")
+            row["content"] = b"".join(self.chunk(*chunk) for chunk in row["chunks"])
+            check(len(row["content"]) == row["size"], "the chunks do not add up")
+        totals = len(rows), sum(row["size"] for row in rows)
+        check(totals == (member["entries"], member["size"]), "wrong totals")
+        return files
+
+    def leaves(self, reference, level, path):
+        """Yield (first path, entries, chunks) for each leaf of a listing."""
+
+        def cut(chunks):
+            return [[size, reference and reference[:1]] for size, reference in chunks]
+
+        stated, children, entries, chunks = unpack(self.blob("meta", reference))
+        check(stated == level and bool(children) == (level > 1), "wrong node level")
+        check(sum(map(bool, (children, entries, chunks))) == 1, "a node of no one kind")
+        hashed = [
+            level,
+            [[first, size, child[:1]] for first, size, child in children],
+            [[*entry[:10], cut(entry[10])] for entry in entries],
+            cut(chunks),
+        ]
+        check(self.keyed("listing", msgpack.packb(hashed)) == reference[0], "wrong node id")
+        if level == 1:
+            yield path, entries, chunks
+        for first, _, child in children:
+            yield from self.leaves(child, level - 1, first)
+
+    def chunk(self, size, reference):
+        if reference is None:
+            return bytes(size)
+        data = self.blob("data", reference)
+        check(self.keyed("block", data) == reference[0] and len(data) == size, "wrong chunk")
+        return data
 
     def pack_key(self, area, pack):
         material = self.keyring["metadata_key"] + pack

@@ -1,12 +1,15 @@
 """A repository of each format version, as that version wrote it. Never write one again."""
 
+import io
+import os
 import shutil
 from hashlib import shake_128
 from pathlib import Path
 
 import pytest
 
-from blockhaul import KeyFile, Password, Repository, WriteOnlyError
+from blockhaul import KeyFile, Password, Repository, StreamSource, WriteOnlyError
+from tests.format.reader import Reader
 from tests.support.rig import BLOCK
 from tests.support.volumes import PlainSource, SparseVolume
 
@@ -103,3 +106,42 @@ def test_what_forget_pin_prune_copy_and_verify_wrote_still_holds(tmp_path):
             )
         assert restored(repository, copied, copied.members[0]) == volumes()[2]["system"].content()
         assert repository.verify(read_data=True).ok
+
+
+def frozen_files():
+    """`large` has leaves of chunks, and `many` gives the listing a second level."""
+    large = b"".join(bytes([1 + n % 2]) * (1 << 20) for n in range(36))
+    files = {b"\xe9": b"odd", b"empty": b"", b"holes": bytes(1 << 20) + b"end", b"large": large}
+    return files | {b"many/%d" % n: b"%d" % (n % 3) for n in range(150)}
+
+
+def frozen_stream():
+    return b"".join(random_bytes(b"%d" % n, 4) + b" row" * 75 for n in range(4000))
+
+
+@pytest.mark.slow
+def test_a_tree_and_a_stream_still_restore(tmp_path):
+    folder, out = shutil.copytree(FROZEN / "1-files", tmp_path / "copy"), tmp_path / "out"
+    with Repository.open(folder / "repository", KeyFile(folder / "full.key")) as repository:
+        repository.restore("tree", out)
+        repository.restore("stream", stream := io.BytesIO())
+        (linked,) = repository.files("tree", "linked")
+        assert repository.verify(read_data=True).ok
+    assert stream.getvalue() == frozen_stream()
+    assert (linked.uid, linked.gid, linked.xattrs) == (12, 34, {b"user.k": b"\0\xff"})
+    assert (linked.mode, linked.mtime_ns) == (0o104755, 1_234_567_890_123_456_789)
+    assert (out / "linked").samefile(out / "\udce9")
+    assert (os.readlink(out / "symlink"), (out / "fifo").is_fifo()) == ("empty", True)
+    reader = Reader(folder / "repository", key_file=folder / "full.key")
+    files = reader.files(reader.snapshots()[0]["members"][0])
+    for path, content in frozen_files().items():
+        assert (out / os.fsdecode(path)).read_bytes() == files[path]["content"] == content
+
+
+def test_a_stream_is_still_cut_where_it_was(tmp_path):
+    """Or else the first backup after an upgrade would store every large file again."""
+    folder = shutil.copytree(FROZEN / "1-files", tmp_path / "copy")
+    with Repository.open(folder / "repository", KeyFile(folder / "full.key")) as repository:
+        old = repository.find("stream")
+        new = repository.backup(StreamSource(io.BytesIO(frozen_stream())), name="stream")
+    assert (new.bytes_new, new.snapshot.members[0].root) == (0, old.members[0].root)

@@ -8,6 +8,7 @@ import pytest
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from blockhaul.cli.main import main
+from tests.files.trees import every_kind, fill
 from tests.format.reader import Reader, ReadError, derive
 
 BLOCK = 16 * 1024
@@ -89,6 +90,32 @@ def test_a_sparse_volume_with_a_map_of_three_levels_yields_its_blocks(repository
     reader = repository.reader()
 
     assert dict(reader.blocks(reader.snapshots()[0]["members"][0])) == blocks
+
+
+@pytest.mark.slow
+def test_a_tree_and_a_stream_are_read_from_their_listings(repository):
+    every_kind(tree := repository.home / "tree")
+    fill(tree, {f"many/{n}": b"%d" % n for n in range(400)} | {"large": noise(16 << 20)})
+    repository.run("backup", tree, "--command", "printf dump", "--name", "both")
+
+    reader = repository.reader()
+    member, stream = reader.snapshots()[0]["members"]
+    files = reader.files(member)
+
+    assert member["level"] > 1
+    assert len(files[b"large"]["chunks"]) > 32
+    assert {tree / os.fsdecode(path) for path in files} == {tree, *tree.rglob("*")}
+    for name, entry in files.items():
+        status = (path := tree / os.fsdecode(name)).lstat()
+        expected = status.st_mode, status.st_uid, status.st_gid, status.st_mtime_ns, status.st_rdev
+        assert tuple(entry[field] for field in ("mode", "uid", "gid", "mtime", "device")) == expected
+        if path.is_symlink():
+            assert entry["target"] == os.readlink(bytes(path))
+        elif path.is_file():
+            assert entry["content"] == path.read_bytes()
+    assert files[b"program"]["link"] == files[b"a/second"]["link"] == b"a/second"
+    assert files[b"program"]["xattrs"] == {b"user.empty": b"", b"user.k": b"\0\xff"}
+    assert reader.files(stream)[b""]["content"] == b"dump"
 
 
 def test_what_a_write_only_key_backs_up_only_a_full_key_reads(repository):

@@ -17,6 +17,7 @@ from blockhaul.engine.catalog import Member, Snapshot
 from blockhaul.engine.diff import Diff, MemberDiff
 from blockhaul.engine.each import Outcome
 from blockhaul.engine.files.browse import File
+from blockhaul.engine.files.changes import PathDiff
 from blockhaul.engine.files.problems import FileProblem
 from blockhaul.engine.forget import Marked
 from blockhaul.engine.keys import Key
@@ -93,6 +94,7 @@ __all__ = [
     "OldSnapshot",
     "Outcome",
     "Password",
+    "PathDiff",
     "Progress",
     "PruneResult",
     "Rebuilt",

@@ -52,7 +52,7 @@ def costs_of(result: _Result) -> Document:
 
 
 def affected_document(affected: Affected) -> Document:
-    return fields_of(affected, "snapshot name member") | {
+    return fields_of(affected, "snapshot name member paths more_paths") | {
         "extents": extents_document(affected.extents)
     }
 

@@ -212,7 +212,7 @@ def _check_writers(path: str, status: os.stat_result, profile: Table) -> None:
         else:
             continue
         # The AWS settings may name a credential_process.
-        keys = [key for key in profile if key.endswith("-command")]
+        keys = [key for key in profile if key.endswith("command")]
         keys += [f"s3.{key}" for key in profile.get("s3", ()) if key.endswith("-file")]
         if keys:
             raise UsageError(f"{problem}, and the profile's {keys[0]} can run commands; {step}")

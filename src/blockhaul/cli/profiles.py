@@ -54,9 +54,10 @@ def profiled(arguments: Namespace) -> Iterator[None]:
 
 
 def _check(profile: Table, where: str, command: str) -> None:
-    if command == "run" and not (profile.get("sources") or profile.get("each")):
-        raise UsageError(f"{where} has nothing to back up; give it sources or each")
-    if "name" in profile and profile.get("each") and not profile.get("sources"):
+    has_one = profile.get("sources") or profile.get("command")
+    if command == "run" and not (has_one or profile.get("each")):
+        raise UsageError(f"{where} has nothing to back up; give it sources or each, or a command")
+    if "name" in profile and profile.get("each") and not has_one:
         raise UsageError(f"{where}.name is for the one snapshot of sources, and each makes many")
     if (retention := profile.get("retention")) is None:
         return
@@ -75,7 +76,11 @@ def _anchored(profile: Table, folder: str) -> Table:
             return _anchored(value, folder)
         if key in ("sources", "each"):
             return [anchored(system_text(each), folder, is_pattern=key == "each") for each in value]
-        if key.endswith("-command"):
+        if key == "exclude":
+            return list(map(system_text, value))
+        if key == "exclude-file":
+            return [one("-file", each) for each in value]
+        if key.endswith("command"):
             return f"cd {shlex.quote(folder)} || exit; {system_text(value)}"
         is_path = key.endswith("-file") or key in ("trace", "ca-bundle")
         if is_path or (key == "repository" and "://" not in value and value[:3].lower() != "s3:"):

@@ -19,7 +19,12 @@ def print_affected(affected: Affected, state: str) -> None:
         print_lines(f"{snapshot} is unreadable")
     else:
         heading = f"{snapshot} of {affected.name}: {affected.member} {state}"
-        print_lines(heading, *extent_lines(affected.extents))
+        paths = [f"  {path}" for path in affected.paths[:_MOST_ROWS]]
+        if rest := len(affected.paths) - len(paths) + affected.more_paths:
+            paths.append(
+                f"  and {rest:,} more; --json lists {'more' if affected.more_paths else 'them'}"
+            )
+        print_lines(heading, *extent_lines(affected.extents), *paths)
 
 
 def extent_lines(extents: Sequence[Extent]) -> list[str]:

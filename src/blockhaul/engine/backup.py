@@ -95,6 +95,9 @@ def _backup(
         with start_run(repo, lease, options) as run:
             members = Members(run, capture, record)
             done = [members.back_up(origin) for origin in capture.members]
+            if original:  # a capture has its volumes before its trees
+                places = {each.name: n for n, each in enumerate(original.record.members)}
+                done.sort(key=lambda each: places.get(each[0].name, 0))
             capture.confirm()
             hooks.release()
         record = replace(record, members=[each for each, _ in done], avoided=run.damage.digest)

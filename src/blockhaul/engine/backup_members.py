@@ -17,7 +17,7 @@ from blockhaul.engine.tracking import TRACKING_USED, check_spots, dirty_runs
 from blockhaul.repository.map_reader import MapReader, NodeReader
 from blockhaul.repository.maps import FANOUT, top_level
 from blockhaul.repository.snapshots import Member, Resume, SnapshotRecord
-from blockhaul.runtime.errors import DamageError
+from blockhaul.runtime.errors import DamageError, VolumeError
 from blockhaul.volumes.base import Extent
 from blockhaul.volumes.source import CapturedTree, CapturedVolume, UntrackedError
 
@@ -72,6 +72,10 @@ class Members:
             TreeBackup(self._run, captured, self._kept(origin), checkpoint),
         )
         member = backup.run(old.member if old else None)
+        if captured.root not in (None, member.root):
+            raise VolumeError(f"the source of {captured.name} has changed since the snapshot")
+        if original := self._original(captured):
+            member = replace(member, problems=max(member.problems, original.problems))
         self._done[origin] = _Old(member, None)
         self.problems += backup.problems
         if old is None:

@@ -231,7 +231,8 @@ class _Copy:
         try:
             # A mark there is the other side's own decision.
             if entry.mark.state == "pinned" and not held.mark.number:
-                put_mark(self._destination, held.id, held.mark, "pinned")
+                number = find_entry(self._destination, held.id).key.number
+                put_mark(self._destination, held.id, held.mark, "pinned", number)
         except DeniedError:
             self._job.warn(
                 f"the credentials may not pin copy {held.id}, as its original is; pin it there"

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from blockhaul.engine.catalog import Entry, list_entries
 from blockhaul.engine.copy_source import Known, blocks_to_read, counterpart, original_of
+from blockhaul.engine.files.copy_reads import pieces_to_read
 from blockhaul.repository.keyring import PackId
 from blockhaul.repository.map_reader import NodeReader
 from blockhaul.repository.marks import Mark
 from blockhaul.repository.repo import Repo
-from blockhaul.repository.snapshots import Member, StoredSnapshot
+from blockhaul.repository.snapshots import VOLUME, Member, StoredSnapshot
 from blockhaul.runtime.errors import DamageError
 
 
@@ -91,6 +92,11 @@ def survey(
 
     def add(member: Member, old: Member | None) -> int:
         size = 0
+        if member.kind != VOLUME:  # an original there has the stamps of its own source
+            for piece in pieces_to_read(nodes, member, old if base and base.has_tokens else None):
+                packs.add(piece.ref.pack)
+                size += piece.length
+            return size
         for number, ref in blocks_to_read(nodes, member, old):
             packs.add(ref.pack)
             size += min(member.block_size, member.size - number * member.block_size)

@@ -7,18 +7,26 @@ from dataclasses import dataclass, replace
 
 from blockhaul.engine.catalog import match_member
 from blockhaul.engine.diff import differing_runs
+from blockhaul.engine.files.stored import SnapshotTree
 from blockhaul.engine.read_ahead import Fetcher, ReadAheadVolume
 from blockhaul.engine.runs import extents_of
 from blockhaul.repository.blobs import Ref
 from blockhaul.repository.map_reader import MapReader, NodeReader
 from blockhaul.repository.pack_reader import SPAN_SIZE
 from blockhaul.repository.repo import Repo
-from blockhaul.repository.snapshots import Member, StoredSnapshot
+from blockhaul.repository.snapshots import VOLUME, Member, StoredSnapshot
 from blockhaul.runtime.budget import FETCH_SIZE, MIN_MEMORY, Budget
 from blockhaul.runtime.errors import DamageError
 from blockhaul.runtime.pool import Pool, batched
 from blockhaul.volumes.base import Extent
-from blockhaul.volumes.source import Capture, CapturedVolume, Request, Source, UntrackedError
+from blockhaul.volumes.source import (
+    Capture,
+    CapturedTree,
+    CapturedVolume,
+    Request,
+    Source,
+    UntrackedError,
+)
 
 _BLOCKS_AT_ONCE = 1024
 
@@ -70,41 +78,47 @@ class SnapshotSource(Source):
         nodes = NodeReader(repo)
         with Pool(repo.job, self._shares.fetchers, "fetch") as pool:
             fetcher = Fetcher(repo, pool, self._shares.window_size)
-            volumes = []
+            volumes, trees = [], []
             for member in record.members:
+                token = token_of(self._snapshot, member)
+                if member.kind != VOLUME:
+                    tree = SnapshotTree(nodes, member, pool, self._member_of)
+                    trees.append(CapturedTree(member.name, tree, token))
+                    continue
                 volume = ReadAheadVolume(repo, MapReader(nodes, member), fetcher)
                 changes = functools.partial(self._changes, nodes, member, volume)
-                token = token_of(self._snapshot, member)
                 volumes.append(CapturedVolume(member.name, volume, token, changes))
-            yield Capture(volumes, record.attachments, held=True)
+            yield Capture(volumes, record.attachments, held=True, trees=trees)
 
     def changes_from(self, base: StoredSnapshot) -> list[Extent] | None:
         """Of a snapshot's only member. None if they are not known."""
         [member], nodes = self._snapshot.record.members, NodeReader(self._repo)
         with contextlib.suppress(UntrackedError):
-            if old := counterpart(base, self._snapshot, member):
+            if member.kind == VOLUME and (old := counterpart(base, self._snapshot, member)):
                 return _differences(nodes, old, member)
         return None
 
     def _changes(
         self, nodes: NodeReader, member: Member, volume: ReadAheadVolume, token: str
     ) -> list[Extent]:
-        changes = _differences(nodes, self._member_of(token), member)
+        if (old := self._member_of(token)) is None:
+            raise UntrackedError("the snapshot before it there is no copy of one that is here")
+        changes = _differences(nodes, old, member)
         volume.expect(changes)
         return changes
 
-    def _member_of(self, token: str) -> Member:
+    def _member_of(self, token: str) -> Member | None:
         found = self._known.get(token.removeprefix("copy:").partition(":")[0])
         for member in found.record.members if found else ():
             if found and token_of(found, member) == token:
                 return member
-        raise UntrackedError("the snapshot before it there is no copy of one that is here")
+        return None
 
 
 def counterpart(base: StoredSnapshot, snapshot: StoredSnapshot, member: Member) -> Member | None:
     """The member of `base` that a backup would build on."""
     alone = len(snapshot.record.members) == 1
-    old = match_member(base, member.name, member.origin, alone=alone)
+    old = match_member(base, member.name, member.origin, alone=alone, kind=member.kind)
     return old if old and old.block_size == member.block_size else None
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
 from statistics import fmean
@@ -10,13 +10,15 @@ from statistics import fmean
 from blockhaul.engine.catalog import list_snapshots, time_of
 from blockhaul.engine.holdings import Sizes, holdings
 from blockhaul.engine.prices import DAYS_IN_MONTH, GB, HOT, ClassPrices, Prices
-from blockhaul.repository.block_reader import block_spans, places_of
+from blockhaul.repository.blobs import Ref
+from blockhaul.repository.block_reader import block_spans
 from blockhaul.repository.keyring import DATA, PackId
+from blockhaul.repository.listing_reader import ListingReader, OnLost
 from blockhaul.repository.map_reader import MapReader, NodeReader
 from blockhaul.repository.packs import generations_in
 from blockhaul.repository.prunes import look
 from blockhaul.repository.repo import Repo
-from blockhaul.repository.snapshots import StoredSnapshot
+from blockhaul.repository.snapshots import VOLUME, Member, StoredSnapshot
 from blockhaul.runtime.buffers import KIB, MIB
 from blockhaul.runtime.errors import DamageError
 from blockhaul.runtime.job import Observer
@@ -134,7 +136,8 @@ def cost(repo: Repo, prices: Prices) -> Cost:
 
     def restore(snapshot: StoredSnapshot) -> RestoreCost:
         with repo.job.part(repo.job.budget, Observer()) as part:  # which counts its own requests
-            return _restore(NodeReader(repo.for_job(part), on_damage), snapshot, pack_sizes, rates)
+            nodes = NodeReader(repo.for_job(part), on_damage)
+            return _restore(nodes, snapshot, pack_sizes, rates, on_damage)
 
     with Pool(repo.job, _NAMES_AT_ONCE, "cost") as pool:
         restores = tuple(pool.map(restore, (history[-1][0] for history in histories)))
@@ -243,14 +246,26 @@ def _backup(history: Sequence[tuple[StoredSnapshot, Sizes]], rates: _Rates) -> B
     )
 
 
+def _data_of(nodes: NodeReader, member: Member, on_lost: OnLost) -> Iterator[Ref]:
+    """In the order of a restore."""
+    if member.kind == VOLUME:
+        return (ref for _, ref in MapReader(nodes, member).walk(0))
+    listing = ListingReader(nodes, member, on_lost)
+    return (c.ref for entry in listing.entries() for c in listing.chunks(entry) if c.ref)
+
+
 def _restore(
-    nodes: NodeReader, snapshot: StoredSnapshot, pack_sizes: Mapping[PackId, int], rates: _Rates
+    nodes: NodeReader,
+    snapshot: StoredSnapshot,
+    pack_sizes: Mapping[PackId, int],
+    rates: _Rates,
+    on_lost: OnLost,
 ) -> RestoreCost:
     packs: set[PackId] = set()
     requests = size = 0
     for member in snapshot.record.members:
-        for window in batched(MapReader(nodes, member).walk(0), _WINDOW):
-            for span in block_spans(places_of(window)):
+        for window in batched(_data_of(nodes, member, on_lost), _WINDOW):
+            for span in block_spans(set(window)):
                 packs.add(span[0].pack)
                 requests += 1
                 size += span[-1].offset + span[-1].length - span[0].offset

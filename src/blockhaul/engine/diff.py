@@ -6,25 +6,36 @@ from dataclasses import dataclass
 from typing import Literal
 
 from blockhaul.engine.catalog import Snapshot, describe, find_member, find_snapshot
+from blockhaul.engine.files.changes import PathDiff, changed_paths, new_ranges
 from blockhaul.engine.runs import extents_of
+from blockhaul.repository.listing_reader import ListingReader
 from blockhaul.repository.map_reader import NODES_AT_ONCE, MapReader, NodeReader
 from blockhaul.repository.maps import FANOUT_BITS
 from blockhaul.repository.repo import Repo
-from blockhaul.repository.snapshots import Member
+from blockhaul.repository.snapshots import STREAM, TREE, Member
 from blockhaul.runtime.pool import batched
 from blockhaul.volumes.base import Extent
+
+Change = Literal["same", "changed", "added", "removed"]
 
 
 @dataclass(frozen=True)
 class MemberDiff:
     name: str
-    change: Literal["same", "changed", "added", "removed"]
+    change: Change
     old_size: int | None
     new_size: int | None
     extents: tuple[Extent, ...]
-    """The blocks that differ. A volume counts as zeros past its end."""
+    """The blocks that differ. A volume counts as zeros past its end.
+
+    Of a stream, the ranges of the new one that the old one has nowhere. A tree has none.
+    """
     exact: bool
-    """False if the block sizes differ: `extents` is then wherever either has data."""
+    """False if the block sizes or the kinds differ: all that holds data is then counted."""
+    paths: tuple[PathDiff, ...] = ()
+    """Of a tree, in order."""
+    old_kind: str | None = None
+    new_kind: str | None = None
 
     @property
     def bytes_changed(self) -> int:
@@ -55,6 +66,32 @@ def diff(repo: Repo, old_wanted: str, new_wanted: str, member: str | None) -> Di
 def _diff_member(
     nodes: NodeReader, name: str, old: Member | None, new: Member | None
 ) -> MemberDiff:
+    kinds = (old.kind if old else None, new.kind if new else None)
+    sizes = (old.size if old else None, new.size if new else None)
+    extents: Iterable[Extent] = ()
+    paths: tuple[PathDiff, ...] = ()
+    exact = True
+    if old and new and old.kind != new.kind:
+        size = max(old.size, new.size)
+        extents, exact = extents_of([range(size)], 1, size), False
+    elif TREE in kinds:
+        paths = tuple(changed_paths(*(ListingReader(nodes, m) if m else None for m in (old, new))))
+    elif STREAM in kinds:
+        *earlier, last = (ListingReader(nodes, each) for each in (old, new) if each)
+        extents = extents_of(new_ranges(next(iter(earlier), None), last), 1, last.member.size)
+    else:
+        extents, exact = _diff_volumes(nodes, old, new)
+    change: Change = "added" if new else "removed"
+    if old and new:
+        # Equal paths and content may be listed in other nodes.
+        is_same = old.root == new.root or (old.kind == new.kind == TREE and not paths)
+        change = "same" if is_same else "changed"
+    return MemberDiff(name, change, *sizes, tuple(extents), exact, paths, *kinds)
+
+
+def _diff_volumes(
+    nodes: NodeReader, old: Member | None, new: Member | None
+) -> tuple[Iterator[Extent], bool]:
     maps = [MapReader(nodes, member) for member in (old, new) if member]
     size = max(each.member.size for each in maps)
     exact = len({each.block_size for each in maps}) == 1
@@ -63,11 +100,7 @@ def _diff_member(
     else:
         byte_runs = heapq.merge(*map(_data_ranges, maps), key=lambda run: run.start)
         extents = extents_of(byte_runs, 1, size)
-    sizes = (old.size if old else None, new.size if new else None)
-    if old is None or new is None:
-        return MemberDiff(name, "added" if new else "removed", *sizes, tuple(extents), exact)
-    same = old.root == new.root
-    return MemberDiff(name, "same" if same else "changed", *sizes, tuple(extents), exact)
+    return extents, exact
 
 
 def differing_runs(old: MapReader, new: MapReader) -> Iterator[range]:

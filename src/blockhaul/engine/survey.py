@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby, islice
 
 from blockhaul.engine.damage import DamageTracer
 from blockhaul.engine.keys import list_keys
@@ -17,23 +18,34 @@ from blockhaul.repository.keys import KEYS
 from blockhaul.repository.map_reader import NodeReader
 from blockhaul.repository.prunes import look
 from blockhaul.repository.repo import Repo
-from blockhaul.repository.snapshots import StoredSnapshot
+from blockhaul.repository.snapshots import STREAM, TREE, Member, StoredSnapshot
 from blockhaul.runtime.errors import DamageError, ObjectMissingError
 from blockhaul.runtime.pool import Pool
 from blockhaul.volumes.base import Extent
 
 MAX_PROBLEMS = 1000
+_MOST_PATHS = 10_000
 _INDEX_PAGES_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
 class Affected:
-    """Ranges of a member. For a snapshot that is itself unreadable, only its id is known."""
+    """Ranges or paths of a member. Of a snapshot that is itself unreadable, only the id."""
 
     snapshot: str
     name: str | None
     member: str | None
     extents: tuple[Extent, ...]
+    """Of a volume or a stream."""
+    paths: tuple[str, ...] = ()
+    """Of a tree: the first 10,000."""
+    more_paths: int = 0
+    """How many are left out of `paths`."""
+
+
+def affected_paths(snapshot: StoredSnapshot, member: Member, paths: Iterator[str]) -> Affected:
+    named, more = tuple(islice(paths, _MOST_PATHS)), sum(1 for _ in paths)
+    return Affected(snapshot.key.id, snapshot.record.name, member.name, (), named, more)
 
 
 class Survey:
@@ -119,7 +131,14 @@ def affected(repo: Repo, snapshots: Iterable[StoredSnapshot], bad: Damage) -> It
     tracer = DamageTracer(repo, bad)
     for snapshot in snapshots if bad else ():
         for member in snapshot.record.members:
-            if extents := tuple(tracer.extents(member)):
+            if member.kind == TREE:
+                labels = groupby(loss.label for loss in tracer.losses(member))
+                if (found := affected_paths(snapshot, member, (each for each, _ in labels))).paths:
+                    yield found
+            # An empty stream has no range, and still a listing to lose.
+            elif (extents := tuple(tracer.extents(member))) or (
+                member.kind == STREAM and any(tracer.trace(member))
+            ):
                 yield Affected(snapshot.key.id, snapshot.record.name, member.name, extents)
 
 

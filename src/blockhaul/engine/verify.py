@@ -1,16 +1,13 @@
 """Checking snapshots. What is found bad is recorded, so that no later backup builds on it."""
 
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from blockhaul.engine.catalog import find_member, find_snapshot, list_snapshots, match_member
-from blockhaul.engine.compare import compare
-from blockhaul.engine.instant import origin_of
+from blockhaul.engine.catalog import find_snapshot, list_snapshots
 from blockhaul.engine.protection import protection_problems
 from blockhaul.engine.prune import losses
 from blockhaul.engine.reading import minding_prunes, refuse_if_pruned
-from blockhaul.engine.runs import extents_of
 from blockhaul.engine.survey import (
     MAX_PROBLEMS,
     Affected,
@@ -21,17 +18,16 @@ from blockhaul.engine.survey import (
 )
 from blockhaul.engine.thaw import Thawing
 from blockhaul.engine.verify_packs import Share
+from blockhaul.engine.verify_source import compare_source
 from blockhaul.repository.checks import read_damage, record_damage
 from blockhaul.repository.keyring import DATA
-from blockhaul.repository.map_reader import MapReader, NodeReader
 from blockhaul.repository.proofs import record_proofs
 from blockhaul.repository.prunes import look
 from blockhaul.repository.repo import Repo
-from blockhaul.repository.snapshots import SnapshotKey, StoredSnapshot
+from blockhaul.repository.snapshots import SnapshotKey
 from blockhaul.runtime.errors import DamageError, StoreError
 from blockhaul.runtime.job import Requests
-from blockhaul.volumes.base import Extent
-from blockhaul.volumes.source import Request, Source
+from blockhaul.volumes.source import Source
 
 __all__ = ["Affected", "VerifyResult", "note_proofs", "verify"]
 
@@ -110,7 +106,7 @@ def verify(
     differing = []
     if against:
         with minding_prunes(repo, snapshots[0]):
-            differing = list(_compare(found.nodes, snapshots[0], against, member, problems))
+            differing = list(compare_source(found.nodes, snapshots[0], against, member, problems))
     return VerifyResult(
         snapshots=len(found.snapshots) + len(unreadable),
         packs=found.packs,
@@ -144,36 +140,3 @@ def _warn_if_all_are_lost(repo: Repo) -> None:
         repo.job.warn(
             "there is data but no snapshot; unless every backup failed, they were deleted"
         )
-
-
-def _compare(
-    nodes: NodeReader,
-    snapshot: StoredSnapshot,
-    source: Source,
-    name: str | None,
-    problems: list[str],
-) -> Iterator[Affected]:
-    repo = nodes.repo
-    request = Request(None, repo.job.warn, sleep=repo.job.sleep)
-    with source.claim(request), source.capture(request) as capture:
-        for captured in capture.volumes:
-            origin, alone = origin_of(source, captured), len(capture.volumes) == 1
-            match = None if name else match_member(snapshot, captured.name, origin, alone=alone)
-            member = match or find_member(snapshot, name or (None if alone else captured.name))
-            volume = captured.volume
-            repo.job.begin(member.name, volume.data_size())
-            with compare(repo, volume, MapReader(nodes, member)) as differences:
-                runs = (range(number, number + 1) for number, _ in differences)
-                extents = list(extents_of(runs, member.block_size, min(member.size, volume.size)))
-            if size := sum(extent.length for extent in extents):
-                problems.append(f"{member.name} differs from the source in {size} bytes")
-            if volume.size != member.size:
-                problems.append(
-                    f"{member.name} has {member.size} bytes and the source has {volume.size}"
-                    + ("" if size else "; up to the smaller size they are equal")
-                )
-                extents.append(
-                    Extent(min(member.size, volume.size), abs(volume.size - member.size))
-                )
-            if extents:
-                yield Affected(snapshot.key.id, snapshot.record.name, member.name, tuple(extents))

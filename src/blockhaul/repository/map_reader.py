@@ -131,7 +131,9 @@ class MapReader:
     def __init__(self, nodes: NodeReader, member: Member) -> None:
         self.top_level = top_level_of(nodes.repo, member)
         if member.kind != VOLUME:
-            raise UsageError(f"{member.name} is a {member.kind}, and this takes a volume")
+            raise UsageError(
+                f"{member.name} is a {member.kind}, and this takes a volume; restore it instead"
+            )
         self._node_reader = nodes
         self.member = member
         self.block_size = member.block_size

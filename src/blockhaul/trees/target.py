@@ -80,6 +80,9 @@ class Maker(Folders):
 
     def finish_existing(self, entry: Described, *, is_new: bool) -> None:
         """Give its metadata to a directory, or to a file whose content is right."""
+        if stat.S_ISREG(entry.mode) and os.geteuid():  # its mode may bar its owner from xattrs
+            with self._pinned(entry.path) as link, contextlib.suppress(PermissionError):
+                os.chmod(link, 0o600)
         folder, name = self.parent_of(entry.path)
         flags = _DIRECTORY if stat.S_ISDIR(entry.mode) else os.O_NOFOLLOW | os.O_NONBLOCK
         fd = os.open(name, flags, dir_fd=folder)

@@ -60,6 +60,8 @@ class CapturedTree:
     tree: Tree
     token: str | None = None
     """Names this state of the tree, for `build_on` in the next backup."""
+    root: bytes | None = None
+    """If the backup comes out with another, it fails before it commits."""
 
     @property
     def kind(self) -> str:

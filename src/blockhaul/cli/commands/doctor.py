@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from blockhaul.api import find_sources, open_source
+from blockhaul.cli.commands.backup import backup_options
 from blockhaul.cli.connect import budget_of, connect
 from blockhaul.cli.control import limits_of
 from blockhaul.cli.documents import Document, costs_of
@@ -33,7 +34,9 @@ def doctor(arguments: Namespace) -> int:
     names = ("compression", "duration")
     options = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     locator = arguments.source or _first_of_profile(arguments)
-    source = None if locator is None else open_source(locator)
+    given = backup_options(arguments) if arguments.profile else {}
+    rules = {name: given[name] for name in ("exclude", "one_file_system") if name in given}
+    source = None if locator is None else open_source(locator, **rules)
     resources = _resources(arguments)
     with connect(arguments) as repository:
         found = repository.doctor(source, budget=budget_of(arguments), **options)
@@ -86,9 +89,14 @@ def _print_measurements(found: "Diagnosis") -> None:
     source, cpu, store = found.source, found.cpu, found.store
     if source:
         how = f"{size_text(source.bytes_read)} read, {source.zero_share:.0%} of it zeros"
+        data = f"{size_text(source.data_size)} without its holes"
         _print_section(
             f"source {source.name}",
-            ["size", size_text(source.size), f"{size_text(source.data_size)} without its holes"],
+            [
+                "size",
+                size_text(source.size),
+                f"entries: {source.entries:,}" if source.entries else data,
+            ],
             ["read", _rate(source.read_rate), how + ", from the page cache" * source.cached],
         )
     stages = ", ".join(f"{stage} {share:.0%}" for stage, share in cpu.stages.items())

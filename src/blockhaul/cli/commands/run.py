@@ -9,6 +9,7 @@ from typing import Any
 from blockhaul.api import (
     BlockhaulError,
     CancelledError,
+    CommandSource,
     DamageError,
     ForgetResult,
     Outcome,
@@ -17,13 +18,19 @@ from blockhaul.api import (
     find_sources,
 )
 from blockhaul.api.settings import check_setting, check_source, rules_of
-from blockhaul.cli.commands.backup import backup_document, backup_options, print_backup
+from blockhaul.cli.commands.backup import (
+    backup_document,
+    backup_options,
+    open_sources,
+    print_backup,
+    say_problems,
+)
 from blockhaul.cli.commands.forget import forget_document, zone_line
 from blockhaul.cli.commands.prune import prune_document, prune_lines
 from blockhaul.cli.connect import budget_of, connect, named_repository
 from blockhaul.cli.documents import Document
 from blockhaul.cli.output import print_json, print_lines, say
-from blockhaul.cli.statuses import DAMAGE_FOUND, DONE, FAILED, status_of
+from blockhaul.cli.statuses import DAMAGE_FOUND, DONE, FAILED, FILES_UNREADABLE, status_of
 from blockhaul.cli.units import counted
 
 
@@ -37,8 +44,8 @@ def run(arguments: Namespace) -> int:
         replace(budget_of(arguments), shared_by=arguments.jobs)  # raises if memory is too little
     with connect(arguments) as repository:
         steps = _Steps(arguments, repository)
-        if arguments.sources:
-            with steps.attempt("backup", ", ".join(arguments.sources)):
+        if labels := _labels(arguments.sources, arguments.stream_command):
+            with steps.attempt("backup", labels):
                 steps.back_up_sources()
         if arguments.each:
             steps.back_up_each()
@@ -48,7 +55,7 @@ def run(arguments: Namespace) -> int:
         if arguments.prune is not None:  # also after a failure, which a full store may have caused
             with steps.attempt("prune"):
                 steps.prune()
-    status = _status(steps.failed)
+    status = _status(steps.failed) or (FILES_UNREADABLE if steps.has_problems else DONE)
     if arguments.json:
         about = {name: getattr(arguments, name) for name in ("profile", "config", "dry_run")}
         outcome = {"names": steps.names, "failed": steps.failed, "status": status}
@@ -64,6 +71,7 @@ class _Steps:
     def __init__(self, arguments: Namespace, repository: Repository) -> None:
         self.names: list[str] = []  # whose backups succeeded, or in a dry run could start
         self.failed: list[Document] = []
+        self.has_problems = False  # with single files of a snapshot that was made
         self.results: Document = {"backups": [], "forget": None, "prune": None}
         self._arguments, self._repository = arguments, repository
 
@@ -79,10 +87,11 @@ class _Steps:
     def back_up_sources(self) -> None:
         arguments = self._arguments
         if arguments.dry_run:
-            self._check(arguments.sources, arguments.name)
+            self._check(arguments.sources, arguments.name, arguments.stream_command)
         else:
             options = backup_options(arguments)
-            result = self._repository.backup(arguments.sources, name=arguments.name, **options)
+            sources = open_sources(arguments.sources, arguments.stream_command, options)
+            result = self._repository.backup(sources, name=arguments.name, **options)
             self._note(Outcome("", result, None))
 
     def back_up_each(self) -> None:
@@ -126,10 +135,11 @@ class _Steps:
         if result.damaged_packs:
             raise DamageError(f"{result.damaged_packs[0]} is damaged; run `blockhaul repair`")
 
-    def _check(self, sources: list[str], name: str | None) -> None:
+    def _check(self, sources: list[str], name: str | None, command: str | None = None) -> None:
         identities = [check_source(each, lambda text: say(f"warning: {text}")) for each in sources]
+        identities += [CommandSource(command).identity] if command else []
         self.names.append(name or ",".join(identities))
-        self._print(f"would back up {', '.join(sources)} as {self.names[-1]}")
+        self._print(f"would back up {_labels(sources, command)} as {self.names[-1]}")
 
     def _has_snapshot(self, name: str, tags: list[str]) -> bool:
         damage: list[DamageError] = []
@@ -140,6 +150,8 @@ class _Steps:
         if outcome.error:
             self._fail("backup", outcome.source, outcome.error)
         elif outcome.result:
+            say_problems(outcome.result)
+            self.has_problems |= bool(outcome.result.problems)
             self.names.append(outcome.result.snapshot.name)
             self.results["backups"].append(backup_document(outcome.result))
             if not self._arguments.json:
@@ -154,6 +166,11 @@ class _Steps:
     def _print(self, *lines: str) -> None:
         if not self._arguments.json:
             print_lines(*lines)
+
+
+def _labels(sources: list[str], command: str | None) -> str:
+    """A command may hold a secret, so it is not repeated."""
+    return ", ".join([*sources, "the command"] if command else sources)
 
 
 def _status(failed: list[Document]) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from blockhaul.engine.doctor.timer import Timer
+from blockhaul.engine.doctor.tree import TreeReading
 from blockhaul.engine.leaves import plan_leaves
 from blockhaul.runtime.budget import READ_SIZE, READS_AHEAD
 from blockhaul.runtime.buffers import KIB, MIB, allocate, is_zero
@@ -43,6 +44,8 @@ class SourceReport:
     """Whether nearly all of it is in the page cache, so that the rate is that of memory."""
     cores_used: float
     """CPU seconds a second, while reading."""
+    entries: int = 0
+    """Of a directory, as far as it was walked. Its holes count as data, and `cached` is False."""
 
 
 def measure_source(
@@ -52,15 +55,21 @@ def measure_source(
     request = Request(None, job.warn, sleep=job.sleep)  # it only looks, so tracking stays as it is
     with source.claim(request), source.capture(request) as capture:
         volumes = [each.volume for each in capture.volumes]
+        size, entries, cached = sum(volume.size for volume in volumes), 0, False
         data_size = _data_size(volumes, seconds / 3)
         job.begin("source", 0)
-        reading = _Reading(job, volumes, block_size, seconds, skip_cached=True)
-        if cached := reading.skipped > 9 * reading.total:
-            reading = _Reading(job, volumes, block_size, seconds, skip_cached=False)
+        reading: _Reading | TreeReading
+        if capture.trees:
+            reading = TreeReading(job, [each.tree for each in capture.trees], block_size, seconds)
+            size, data_size, entries = reading.size, reading.size, reading.entries
+        else:
+            reading = _Reading(job, volumes, block_size, seconds, skip_cached=True)
+            if cached := reading.skipped > 9 * reading.total:
+                reading = _Reading(job, volumes, block_size, seconds, skip_cached=False)
     total, ceiling = reading.total, read_ceiling(job.budget.limits)
     report = SourceReport(
         name=source.identity,
-        size=sum(volume.size for volume in volumes),
+        size=size,
         data_size=data_size,
         bytes_read=total,
         # A limit lets the first read through at once.
@@ -68,6 +77,7 @@ def measure_source(
         zero_share=reading.zeros / total if total else 0.0,
         cached=cached,
         cores_used=reading.cores,
+        entries=entries,
     )
     return report, _joined(reading.sample, block_size)
 

@@ -40,7 +40,7 @@ def judge(
     }
     rates["cpu"] = _shared_cpu_rate(budget, rates, source, cpu, store)
     (rate, slowest), *others = sorted((each, part) for part, each in rates.items() if each)
-    advice = list(_remedies(slowest, budget, cpu, store))
+    advice = list(_remedies(slowest, budget, source, cpu, store))
     advice += (
         f"the {'CPU' if part == 'cpu' else part} is nearly as slow, so it would set the pace next"
         for each, part in others
@@ -75,15 +75,20 @@ def _shared_cpu_rate(
     return min(alone, available / seconds_a_byte) if seconds_a_byte else alone
 
 
-def _remedies(slowest: Part, budget: Budget, cpu: CpuReport, store: StoreReport) -> Iterator[str]:
+def _remedies(
+    slowest: Part, budget: Budget, source: SourceReport | None, cpu: CpuReport, store: StoreReport
+) -> Iterator[str]:
     limits = budget.limits
     if slowest == "source":
         if limits.read or limits.iops:
             yield "raise --limit-read or --limit-iops, if the source's other users can spare it"
-        yield (
-            "read less: with change tracking (rbd:, qmp:, libvirt:, qcow2:, thin lvm:, ebs:) later "
-            "backups read only what changed, and fstrim turns free space into holes"
-        )
+        if source and source.entries:
+            yield "read less with --exclude; later backups open only the files that changed"
+        else:
+            yield (
+                "read less: with change tracking (rbd:, qmp:, libvirt:, qcow2:, thin lvm:, ebs:) "
+                "later backups read only what changed, and fstrim turns free space into holes"
+            )
         yield "for a source on another machine, run blockhaul nearer to it"
     elif slowest == "cpu":
         if cpu.cores_obtained < 0.7 * min(budget.cpus, budget.workers):

@@ -1,6 +1,7 @@
 """The part of a tree that is asked for, and what of it turns out to be lost."""
 
 import posixpath
+import stat
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -11,7 +12,7 @@ from blockhaul.repository.keyring import DATA, META
 from blockhaul.repository.listing_reader import ListingReader
 from blockhaul.repository.listings import Child, Chunk, Entry
 from blockhaul.repository.map_reader import NodeReader
-from blockhaul.repository.snapshots import Member
+from blockhaul.repository.snapshots import TREE, Member
 from blockhaul.runtime.errors import DamageError, UsageError
 from blockhaul.trees.base import is_tree_path, is_within, shown, sort_key
 
@@ -49,7 +50,11 @@ class Selection:
 
     def entries(self) -> Iterator[Entry]:
         for path in self.paths:
+            below = None  # the start of paths that would lead through the last file or link
             for entry in self.listing.entries(path):
+                if (below and entry.path.startswith(below)) or not self._is_possible(entry):
+                    raise DamageError(f"the snapshot holds the wrong entry {shown(entry.path)!r}")
+                below = None if stat.S_ISDIR(entry.mode) else entry.path + b"/"
                 if not entry.is_whole:
                     if not self._run.salvage:
                         raise DamageError(f"the chunks of {shown(entry.path)} do not add up")
@@ -58,11 +63,17 @@ class Selection:
                     entry.lists, entry.chunks = (), (Chunk(max(1, entry.size), None),)
                 yield entry
 
+    def _is_possible(self, entry: Entry) -> bool:
+        if not entry.path and stat.S_ISDIR(entry.mode) != (self.member.kind == TREE):
+            return False
+        has_nul = 0 in entry.target or (entry.xattrs and 0 in b"".join(entry.xattrs))
+        return not has_nul and (stat.S_ISREG(entry.mode) or not entry.size)
+
     def rehearse(self) -> None:
         """Count what would be written, and find the packs that it is in."""
-        run = self._run
+        run, links = self._run, Links()
         for entry in self.entries():
-            for chunk in self.listing.chunks(entry):
+            for chunk in () if links.first_name(entry) else self.listing.chunks(entry):
                 if chunk.ref:
                     run.repo.job.count(written=chunk.size)
                     if run.needed is not None:

@@ -58,6 +58,8 @@ class DirectoryRestore:
         self._selection = selection
         self._directory = directory
         self._links = Links()
+        # These may be made in a directory that is left as it is, and inherit its default ACL.
+        self._heirs = {*selection.paths, *self._above_chosen()}
         self._unfinished: set[NewFile] = set()
         self._unmade: set[bytes] = set()
         self._shut: list[_Folder] = []  # they would keep this user from making links to their files
@@ -128,6 +130,8 @@ class DirectoryRestore:
                         task = _Task()
                     task.files.append(entry)
                     task.size += size
+            if entry.path in self._heirs and stat.S_ISREG(entry.mode):
+                task.then.append(self._finishing(_Folder(entry.path, entry, existed=True)))
             if len(task.files) + len(task.then) >= _MOST_ENTRIES:
                 yield task
                 task = _Task()
@@ -169,6 +173,8 @@ class DirectoryRestore:
             device = os.stat(name, dir_fd=folder, follow_symlinks=False).st_dev
             if device not in self._devices:
                 self._devices[device] = os.open(name, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
+        elif path in self._heirs:
+            self._maker.open_up(path)
         return _Folder(path, entry, existed)
 
     def _is_there(self, entry: Entry) -> bool:
@@ -192,7 +198,8 @@ class DirectoryRestore:
             self._shut.append(folder)
             return
         with self._naming(entry.path):
-            self._maker.finish_existing(entry, is_new=not folder.existed)
+            is_new = not folder.existed and entry.path not in self._heirs
+            self._maker.finish_existing(entry, is_new=is_new)
 
     def _linking(self, first: bytes, path: bytes) -> Callable[[], None]:
         def link() -> None:

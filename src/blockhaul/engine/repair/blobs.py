@@ -20,7 +20,7 @@ from blockhaul.repository.keyring import DATA, META, PackId
 from blockhaul.repository.map_reader import NodeReader
 from blockhaul.repository.reach import Reach
 from blockhaul.repository.repo import Repo
-from blockhaul.repository.snapshots import Member, StoredSnapshot
+from blockhaul.repository.snapshots import VOLUME, Member, StoredSnapshot
 from blockhaul.runtime.buffers import BufferPool, allocate
 from blockhaul.runtime.errors import DamageError
 from blockhaul.stores.base import ArchivedError
@@ -96,7 +96,7 @@ def _refs(
 
 @dataclass
 class _Stay:
-    """A block at one place of one volume, from a snapshot until a time."""
+    """A block at one place of one volume or file, from a snapshot until a time."""
 
     snapshot: StoredSnapshot
     member: Member
@@ -157,23 +157,33 @@ class _Supply:
         return blocks[0]
 
     def _gather_offers(self, refs: frozenset[Ref], snapshots: Iterable[StoredSnapshot]) -> None:
-        stays: defaultdict[BlobId, dict[tuple[str, str, int], _Stay]] = defaultdict(dict)
+        stays: defaultdict[BlobId, dict[tuple[str, str, bytes, Extent], _Stay]] = defaultdict(dict)
         tracer = DamageTracer(self._repo, refs)
         for snapshot in snapshots:  # oldest first
             for member in snapshot.record.members:
-                for _, number, ref in (bad for bad in tracer.trace(member) if bad.level == 0):
+                for ref, path, extent in _places(tracer, member):
                     places, volume = stays[ref.id], (snapshot.key.tag, member.origin)
-                    place = (*volume, number * member.block_size)
+                    place = (*volume, path, extent)
                     if place in places:
                         places[place].until = snapshot.key.time
                     elif sum(other[:2] == volume for other in places) < _MOST_PLACES:
                         places[place] = _Stay(snapshot, member, snapshot.key.time)
-        shared: dict[tuple[str, str, int], list[Offer]] = {}
+        shared: dict[tuple[str, str, int, bytes], list[Offer]] = {}
         for block, places in stays.items():
-            for (*_, offset), stay in places.items():
-                key = (stay.snapshot.key.id, stay.member.name, stay.until)
+            for (_, _, path, extent), stay in places.items():
+                key = (stay.snapshot.key.id, stay.member.name, stay.until, path)
                 if key not in shared:
-                    shared[key] = self._donors.offers(stay.snapshot, stay.member, stay.until)
+                    shared[key] = self._donors.offers(stay.snapshot, stay.member, stay.until, path)
                 if shared[key]:
-                    length = min(stay.member.block_size, stay.member.size - offset)
-                    self._offers[block].append((shared[key], Extent(offset, length)))
+                    self._offers[block].append((shared[key], extent))
+
+
+def _places(tracer: DamageTracer, member: Member) -> Iterator[tuple[Ref, bytes, Extent]]:
+    """Of the blocks or chunks that it traces. A volume's path is empty."""
+    if member.kind != VOLUME:
+        yield from ((x.ref, x.path, x.extent) for x in tracer.losses(member) if x.ref and x.extent)
+        return
+    for level, number, ref in tracer.trace(member):
+        if level == 0:
+            offset = number * member.block_size
+            yield ref, b"", Extent(offset, min(member.block_size, member.size - offset))

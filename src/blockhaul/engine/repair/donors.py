@@ -1,13 +1,17 @@
-"""Where lost bytes may be found again: at the same offsets of a copy, or of a source."""
+"""Where lost bytes may be found again: at the same offsets of a copy, or of a source.
+
+In a tree, that is in the file of the same path.
+"""
 
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from blockhaul.engine.catalog import match_member
 from blockhaul.engine.instant import origin_of
+from blockhaul.engine.repair.files import SourceFile, StoredFile, StoredFiles
 from blockhaul.engine.runs import runs_of
 from blockhaul.engine.thaw import Thawing, needs_thawing, thaw
 from blockhaul.repository.block_reader import SnapshotVolume
@@ -15,6 +19,8 @@ from blockhaul.repository.keyring import PackId
 from blockhaul.repository.map_reader import MapReader, NodeReader
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import (
+    TREE,
+    VOLUME,
     Member,
     SnapshotKey,
     StoredSnapshot,
@@ -23,12 +29,15 @@ from blockhaul.repository.snapshots import (
 )
 from blockhaul.runtime.errors import DamageError, VolumeError
 from blockhaul.stores.base import ArchivedError
+from blockhaul.trees.base import Tree
 from blockhaul.volumes.base import Extent, ResizedVolume, Volume
 from blockhaul.volumes.source import Request, Source
 from blockhaul.volumes.throttled import ThrottledVolume
 
 MOST_OFFERS = 8  # snapshots that are tried for one range
 _TICK = 1000  # a copy keeps the time to the microsecond
+
+_Content = TypeVar("_Content", Volume, Tree)
 
 
 class Offer(NamedTuple):
@@ -60,7 +69,7 @@ def nearest(
 
     alone = len(snapshot.record.members) == 1
     for other in sorted(others, key=distance)[:MOST_OFFERS]:
-        if match := match_member(other, member.name, member.origin, alone=alone):
+        if match := match_member(other, member.name, member.origin, alone=alone, kind=member.kind):
             yield other, match
 
 
@@ -77,35 +86,59 @@ class Donors(contextlib.ExitStack):
         self._sources = sources
         self._thawing = thawing
         self._by_name: dict[str | None, list[StoredSnapshot]] = {}
+        self._files: dict[bytes, StoredFiles] = {}  # by root
         self._first_failure = ""
         self.are_given = bool(copy or sources)
         self.mirror = copy if copy and copy.config.repository == repo.config.repository else None
         """The copy, if it was made file by file and so has the same packs."""
 
-    def offers(self, snapshot: StoredSnapshot, member: Member, until: int = 0) -> list[Offer]:
-        """The likeliest first. The bytes stayed in the volume until the time `until`."""
+    def offers(
+        self, snapshot: StoredSnapshot, member: Member, until: int = 0, path: bytes = b""
+    ) -> list[Offer]:
+        """The likeliest first. The bytes stayed in the volume or file until the time `until`."""
         offers = []
         if nodes := self._copy:
             for _, match in nearest(self._copies(snapshot.record.name), snapshot, member, until):
                 with self.trying():
-                    offers.append(offer_of(nodes, match, member.size))
-        volumes = self._captured
-        origins = [member.origin] if member.origin in volumes else volumes  # it may have moved
-        return offers + [Offer(ResizedVolume(volumes[each], member.size), each) for each in origins]
+                    if member.kind == VOLUME:
+                        offers.append(offer_of(nodes, match, member.size))
+                    else:
+                        files = self._files.get(match.root) or StoredFiles(nodes, match)
+                        self._files[match.root] = files
+                        offers.append(Offer(StoredFile(files, path), match.root))
+        if member.kind == TREE:
+            trees = self.trees_for(member)
+            return offers + [Offer(SourceFile(each, path, self._repo.job), path) for each in trees]
+        volumes = _likely(self._captured[0], member).items()  # a file may hold a stream too
+        return offers + [Offer(ResizedVolume(each, member.size), name) for name, each in volumes]
 
-    def twin(self, key: SnapshotKey) -> tuple[StoredSnapshot, list[Offer]] | None:
-        """The copy of a snapshot of which only the object's name is left, and its members."""
+    def trees_for(self, member: Member) -> list[Tree]:
+        return list(_likely(self._captured[1], member).values()) if member.kind == TREE else []
+
+    def twins_of(
+        self, snapshot: StoredSnapshot, member: Member
+    ) -> Iterator[tuple[NodeReader, Member]]:
+        """The same member of the same snapshot in the copy."""
+        if nodes := self._copy:
+            for other in self._copies(snapshot.record.name):
+                members = other.record.members if lineage(other) == lineage(snapshot) else []
+                yield from ((nodes, m) for m in members if outline(m) == outline(member))
+
+    def twin(self, key: SnapshotKey) -> tuple[StoredSnapshot, NodeReader] | None:
+        """The copy of a snapshot of which only the object's name is left, and its reader."""
         for other in self._copies(None) if self._copy else ():
             is_named = self._repo.name_tag(other.record.name) == key.tag
             if self._copy and is_named and is_twin(other, key):
-                members = other.record.members
-                return other, [offer_of(self._copy, each, each.size) for each in members]
+                return other, self._copy
         return None
 
     def thaw(self, reads: Iterable[tuple[Offer, Iterable[Extent]]]) -> None:
         packs: defaultdict[Repo, set[PackId]] = defaultdict(set)
         for offer, extents in reads:
-            if offer.stored and needs_thawing(offer.stored[0]):
+            if isinstance(file := offer.volume, StoredFile) and needs_thawing(file.repo):
+                with self.trying():
+                    packs[file.repo].update(p.ref.pack for e in extents for p in file.pieces(*e))
+            elif offer.stored and needs_thawing(offer.stored[0]):
                 repo, volume_map = offer.stored
                 with self.trying():
                     for run in runs_of(extents, volume_map.block_size):
@@ -140,16 +173,28 @@ class Donors(contextlib.ExitStack):
         return self._by_name[name]
 
     @functools.cached_property
-    def _captured(self) -> dict[str, Volume]:
-        request = Request(None, self._repo.job.warn, sleep=self._repo.job.sleep)  # it only looks
+    def _captured(self) -> tuple[dict[str, Volume], dict[str, Tree]]:
+        job, location = self._repo.job, self._repo.backend.location
+        request = Request(None, job.warn, sleep=job.sleep, repository=location)  # it only looks
+        trees: dict[str, Tree] = {}
         volumes: dict[str, Volume] = {}
         for source in self._sources:
             self.enter_context(source.claim(request))
-            for captured in self.enter_context(source.capture(request)).volumes:
-                volumes[origin_of(source, captured)] = ThrottledVolume(
-                    captured.volume, self._repo.job
-                )
-        return volumes
+            capture = self.enter_context(source.capture(request))
+            for captured in capture.volumes:
+                volumes[origin_of(source, captured)] = ThrottledVolume(captured.volume, job)
+            trees |= {origin_of(source, t): t.tree for t in capture.trees if not t.tree.is_stream}
+        return volumes, trees
+
+
+def _likely(by_origin: Mapping[str, _Content], member: Member) -> Mapping[str, _Content]:
+    """The member's own source, or else all, since it may have moved."""
+    return {member.origin: by_origin[member.origin]} if member.origin in by_origin else by_origin
+
+
+def outline(member: Member) -> tuple[str, str, int, int]:
+    """What twins share, wherever their files are cut."""
+    return member.name, member.kind, member.size, member.entries
 
 
 def is_twin(snapshot: StoredSnapshot, key: SnapshotKey) -> bool:

@@ -7,25 +7,38 @@ import contextlib
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from blockhaul.engine.backup import BackupOptions, backup
 from blockhaul.engine.catalog import find_snapshot, match_member
 from blockhaul.engine.damage import Bad, DamageTracer
 from blockhaul.engine.diff import differing_runs
-from blockhaul.engine.repair.donors import Donors, Offer, is_twin, lineage, nearest, offer_of
+from blockhaul.engine.repair.donors import (
+    Donors,
+    Offer,
+    is_twin,
+    lineage,
+    nearest,
+    offer_of,
+    outline,
+)
 from blockhaul.engine.repair.patchwork import Patch, Patchwork, id_at
+from blockhaul.engine.repair.trees import Stock, StoredTree, stocks
 from blockhaul.engine.runs import extents_of
 from blockhaul.repository.checks import Damage
 from blockhaul.repository.map_reader import MapReader, NodeReader
 from blockhaul.repository.marks import State, put_mark, read_mark
 from blockhaul.repository.repo import Repo
-from blockhaul.repository.snapshots import Member, SnapshotKey, StoredSnapshot
+from blockhaul.repository.snapshots import VOLUME, Member, SnapshotKey, StoredSnapshot
 from blockhaul.runtime.errors import VolumeError
 from blockhaul.runtime.job import Job, Observer, Progress
+from blockhaul.runtime.pool import Pool
 from blockhaul.volumes.base import Extent
 from blockhaul.volumes.source import Capture, CapturedVolume, Request, Source, UntrackedError
+
+_Plan = tuple[StoredSnapshot, Sequence[Patchwork | Stock]]
+"""The snapshot to be, and what each of its members is made of."""
 
 
 @dataclass(frozen=True)
@@ -63,12 +76,12 @@ class Rebuilder:
         # An earlier repair may have been stopped before it forgot the damaged one.
         new = next((s for s in self._sound[key.tag] if _stands_for(s, key, snapshot)), None)
         if new is None:
-            if not (plan := self._piece(snapshot) if snapshot else self._donors_twin(key)):
-                return None
-            if self._dry_run:
-                return Rebuilt(key.id, plan[0].record.name, None)
-            with self._donors.trying():
-                new = self._back_up(*plan)
+            for model, parts in self._piece(snapshot) if snapshot else self._donors_twin(key):
+                if self._dry_run:
+                    return Rebuilt(key.id, model.record.name, None)
+                with self._donors.trying():
+                    new = self._back_up(model, parts)
+                    break
             if new is None:
                 return None
             if not _stands_for(new, key, snapshot):
@@ -91,22 +104,37 @@ class Rebuilder:
         while (mark := read_mark(self._repo, key.id)).state != state:
             put_mark(self._repo, key.id, mark, state, key.number)
 
-    def _donors_twin(self, key: SnapshotKey) -> tuple[StoredSnapshot, list[Patchwork]] | None:
-        twin = self._donors.twin(key)
-        return twin and (twin[0], [Patchwork(offer, []) for offer in twin[1]])
+    def _donors_twin(self, key: SnapshotKey) -> Iterator[_Plan]:
+        if found := self._donors.twin(key):
+            twin, nodes = found
+            parts = [
+                Patchwork(offer_of(nodes, m, m.size), [])
+                if m.kind == VOLUME
+                else StoredTree(nodes, m)
+                for m in twin.record.members
+            ]
+            yield twin, parts
 
-    def _piece(self, snapshot: StoredSnapshot) -> tuple[StoredSnapshot, list[Patchwork]] | None:
+    def _piece(self, snapshot: StoredSnapshot) -> Iterator[_Plan]:
+        """Where a tree has several stocks, each gets its turn."""
         lost = [list(self._tracer.trace(member)) for member in snapshot.record.members]
         if any(bad.level == 0 for each in lost for bad in each):  # no donor had that block
-            return None
-        volumes = []
+            return
+        choices: list[Sequence[Patchwork | Stock]] = []
         for member, nodes in zip(snapshot.record.members, lost, strict=True):
+            if member.kind != VOLUME:
+                if here := self._by_root.get(member.root) if nodes else member:
+                    choices.append([StoredTree(self._nodes, here)])
+                else:
+                    choices.append(list(stocks(self._donors, snapshot, member, self._repo.job)))
+                continue
             patches = list(self._patches(snapshot, member, nodes))
             if len(patches) < len(nodes):
-                return None
+                return
             patches.sort(key=lambda patch: patch.extent)
-            volumes.append(Patchwork(offer_of(self._nodes, member, member.size), patches))
-        return snapshot, volumes
+            choices.append([Patchwork(offer_of(self._nodes, member, member.size), patches)])
+        for turn in range(max(map(len, choices)) if all(choices) else 0):
+            yield snapshot, [each[min(turn, len(each) - 1)] for each in choices]
 
     def _patches(
         self, snapshot: StoredSnapshot, member: Member, nodes: list[Bad]
@@ -134,13 +162,15 @@ class Rebuilder:
             self._ids[place] = id_at(self._repo, offer.volume, member.block_size, node)
         return self._ids[place] == node.ref.id
 
-    def _back_up(self, model: StoredSnapshot, volumes: list[Patchwork]) -> StoredSnapshot:
+    def _back_up(self, model: StoredSnapshot, parts: Sequence[Patchwork | Stock]) -> StoredSnapshot:
         repo, record = self._repo, model.record
+        made_of = list(zip(record.members, parts, strict=True))
+        volumes = [(member, part) for member, part in made_of if isinstance(part, Patchwork)]
         siblings = self._sound[repo.name_tag(record.name)]
         base = min(siblings, key=lambda each: abs(each.key.time - model.key.time), default=None)
         captured, changes = [], None
-        for member, volume in zip(record.members, volumes, strict=True):
-            alone = len(volumes) == 1
+        for member, volume in volumes:
+            alone = len(parts) == 1
             old = base and match_member(base, member.name, member.origin, alone=alone)
             is_here = volume.rest.stored and volume.rest.stored[0] is repo
             changes = self._changes(old, member, volume) if old and is_here else None
@@ -154,19 +184,28 @@ class Rebuilder:
             name=record.name,
             tags=record.tags,
             parent=base.key.id if base else None,
-            changed=changes if len(volumes) == 1 else None,  # its parent may have no token
+            changed=changes if len(parts) == 1 else None,  # its parent may have no token
             checkpoint_every=math.inf,  # nothing may be committed before `confirm`
             original=model,
         )
 
         def confirm() -> None:
-            for member, volume in zip(record.members, volumes, strict=True):
+            for member, volume in volumes:
                 for node, _, offer in (each for each in volume.patches if not each.offer.stored):
                     if id_at(repo, offer.volume, member.block_size, node) != node.ref.id:
                         raise VolumeError("the source changed while it was read")
 
-        source = _Fixed(record.source, Capture(captured, record.attachments, confirm=confirm))
-        with repo.job.part(repo.job.budget, _Progress(repo.job)) as job:
+        with (
+            repo.job.part(repo.job.budget, _Progress(repo.job)) as job,
+            Pool(job, job.budget.fetchers, "fetch") as pool,
+        ):
+            trees = [
+                part.captured(member, self._donors, pool)
+                for member, part in made_of
+                if not isinstance(part, Patchwork)
+            ]
+            capture = Capture(captured, record.attachments, confirm=confirm, trees=trees)
+            source = _Fixed(record.source, capture)
             try:
                 made = backup(repo.for_job(job), [source], options).snapshot
             finally:
@@ -195,9 +234,11 @@ def _stands_for(new: StoredSnapshot, key: SnapshotKey, old: StoredSnapshot | Non
     return lineage(new) == lineage(old) and _content(new) == _content(old)
 
 
-def _content(snapshot: StoredSnapshot) -> tuple[Mapping[str, bytes], ...]:
+def _content(snapshot: StoredSnapshot) -> object:
+    """A tree's root depends on where its files were cut, so its lineage has to vouch for it."""
     record = snapshot.record
-    return {member.name: member.root for member in record.members}, record.attachments
+    members = {m.name: m.root if m.kind == VOLUME else outline(m) for m in record.members}
+    return members, record.attachments
 
 
 def _changes_since(known: str | None, changes: Sequence[Extent] | None, token: str) -> list[Extent]:
