@@ -13,6 +13,7 @@ EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text()
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))
+@pytest.mark.slow
 def test_an_example_of_the_api_runs(example, tmp_path):
     (tmp_path / "disk.img").write_bytes(b"content " * 100_000)
     done = subprocess.run([sys.executable, "-c", example], cwd=tmp_path, capture_output=True)

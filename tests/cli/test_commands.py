@@ -131,6 +131,7 @@ def back_up_at(cli, monkeypatch):
     return back_up
 
 
+@pytest.mark.slow
 def test_every_spelling_finds_its_snapshot(cli, back_up_at):
     old, late, new = (back_up_at(datetime(2020, 3, *t)) for t in [(1, 9), (1, 23), (2, 0)])
     name = f"{HOST}:{os.path.abspath('disk')}"

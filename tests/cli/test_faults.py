@@ -38,6 +38,7 @@ def assert_usable(run, name="db"):
     assert holds("later", Path("disk").read_bytes())
 
 
+@pytest.mark.slow
 def test_the_process_exits_with_the_status_of_each_refusal(bare, cli, monkeypatch):
     cli("key", "add", "--new-password-command", "echo right")
     monkeypatch.setenv("BLOCKHAUL_PASSWORD", "wrong")
@@ -48,6 +49,7 @@ def test_the_process_exits_with_the_status_of_each_refusal(bare, cli, monkeypatc
     assert spawn("backup", "disk", "-r", "repo").failed(1, "upgrade blockhaul")
 
 
+@pytest.mark.slow
 def test_a_full_repository_fails_the_backup_and_works_again_with_room(bare, tmp_path):
     with tmpfs(tmp_path / "small", "6M") as directory:
         where = ("-r", str(directory), "--key-file", "key")
@@ -60,6 +62,7 @@ def test_a_full_repository_fails_the_backup_and_works_again_with_room(bare, tmp_
         assert_usable(lambda *argv: bare(*argv, *where))
 
 
+@pytest.mark.slow
 def test_a_full_target_fails_the_restore_and_leaves_no_file(saved, tmp_path):
     with tmpfs(tmp_path / "small", "256K") as directory:
         assert spawn("restore", "db", "small/out", *REPO).failed(1, "free some space")
@@ -79,6 +82,7 @@ def test_a_limit_on_file_sizes_is_explained(saved):
 @pytest.mark.parametrize(
     ("function", "call"), [("link", 1), ("preadv", 2), ("link", 3), ("link", 5)]
 )
+@pytest.mark.slow
 def test_a_backup_that_is_stopped_leaves_the_repository_usable(cli, saved, number, function, call):
     Path("disk").write_bytes(OTHER)
     prelude = signalling(number, function, call)
@@ -103,6 +107,7 @@ def test_a_restore_that_is_stopped_leaves_no_target(saved, number, status, funct
     assert sorted(os.listdir()) == ["disk", "key", "repo"]
 
 
+@pytest.mark.slow
 def test_an_interrupt_does_not_wait_for_a_stalled_write(saved):
     prelude = (
         "import os, time, blockhaul.cli.main as m; m._SECONDS_TO_CLEAN_UP = 1\n"
@@ -112,6 +117,7 @@ def test_an_interrupt_does_not_wait_for_a_stalled_write(saved):
     assert outcome.failed(130, "interrupted")
 
 
+@pytest.mark.slow
 def test_eight_first_backups_at_once_share_one_repository(bare):
     contents = [CONTENT + random.Random(number).randbytes(MIB) for number in range(8)]
     for number, content in enumerate(contents):

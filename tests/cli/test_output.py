@@ -85,6 +85,7 @@ def test_a_closed_pipe_fails_a_restore_aloud_and_a_listing_quietly(saved):
         assert spawn("snapshots", *REPO, stdout=pipe) == (1, None, "")
 
 
+@pytest.mark.slow
 def test_a_full_log_does_not_fail_a_backup_and_a_lost_result_is_explained(cli, saved):
     with open("/dev/full", "w") as full:
         assert spawn("backup", "key", "--name", "db", *REPO, stderr=full).status == 0
@@ -96,6 +97,7 @@ def closing(redirection, *argv, prelude=""):
     return subprocess.run(shell + command(*argv, *REPO, prelude=prelude), capture_output=True)
 
 
+@pytest.mark.slow
 def test_a_closed_stdout_fails_only_a_restore_to_it(saved):
     assert closing(">&-", "backup", "disk").returncode == 0
     assert b"stdout is closed" in closing(">&-", "restore", "db", "-").stderr

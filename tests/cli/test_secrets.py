@@ -13,6 +13,7 @@ def material(*options):
     return get_secret(parse(["stats", *options])).material
 
 
+@pytest.mark.slow
 def test_one_password_opens_from_a_prompt_a_file_a_command_and_the_environment(bare, monkeypatch):
     typed = on_terminal("init", "-r", "repo", answers=[PASSWORD + "\n"] * 2)
     assert typed.status == 0

@@ -108,6 +108,7 @@ BAD_INPUT = [
 ]
 
 
+@pytest.mark.slow
 def test_bad_input_ends_in_one_clear_line_and_changes_nothing(cli, saved):
     before = set(Path().rglob("*"))
     for line, status, message in BAD_INPUT:

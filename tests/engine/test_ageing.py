@@ -42,6 +42,7 @@ def touch_both(volume, others):
     change(volume, [128 * (LEAVES - 1) + 100, 128 * (LEAVES - 2) + 100, *range(others)], b"today")
 
 
+@pytest.mark.slow
 def test_an_incremental_stores_a_tenth_more_from_its_most_scattered_leaf(rig, volume):
     source = TrackingSource(volume)
     scatter(rig, source, volume)
@@ -68,6 +69,7 @@ def test_a_full_read_spends_a_share_of_what_it_found_new(rig):
 
 
 @pytest.mark.parametrize(("others", "options"), [(0, {}), (58, {"ageing": 0})])
+@pytest.mark.slow
 def test_nothing_is_stored_again_without_credit(rig, volume, others, options):
     source = TrackingSource(volume)
     scatter(rig, source, volume)

@@ -196,6 +196,7 @@ def test_a_dry_run_refuses_a_target_whose_directory_is_missing(rig, tmp_path, ta
         rig.repo.restore("disk", f"{tmp_path}/{target}", dry_run=True)
 
 
+@pytest.mark.slow
 def test_of_two_members_that_shared_a_name_each_follows_its_own_source(rig):
     volumes = {name: SparseVolume.numbered(2000) for name in ("a", "b", "c")}
     volumes["b"].write(b"differs", 77 * BLOCK)

@@ -79,6 +79,7 @@ def test_a_copy_keeps_all_that_describes_a_snapshot(rig, other, tmp_path, monkey
     assert [mark.state for mark in other.repo.unpin(copied) if mark.changed] == ["kept"]
 
 
+@pytest.mark.slow
 def test_each_snapshot_reads_only_what_differs_and_a_rerun_nothing(rig, other, volume):
     history(rig, volume, 3)
     result = copy(rig, other)
@@ -91,6 +92,7 @@ def test_each_snapshot_reads_only_what_differs_and_a_rerun_nothing(rig, other, v
     assert blocks_read(copy(rig, other)) == [2]
 
 
+@pytest.mark.slow
 def test_an_older_snapshot_builds_on_its_nearest_and_keeps_its_place(rig, other, volume):
     snapshots = history(rig, volume, 4)
     copy(rig, other, snapshots[3])
@@ -107,6 +109,7 @@ def test_a_clone_builds_on_its_parent_of_another_name(rig, other, volume):
     assert blocks_read(copy(rig, other)) == [200, 1]
 
 
+@pytest.mark.slow
 def test_a_chain_and_the_way_back_skip_what_is_there(rig, other, volume):
     third = Rig()
     history(rig, volume, 1)
@@ -122,6 +125,7 @@ def test_a_chain_and_the_way_back_skip_what_is_there(rig, other, volume):
     assert rig.restored("disk") == volume.content()
 
 
+@pytest.mark.slow
 def test_what_the_destination_gave_up_is_copied_again_only_by_name(rig, other, volume):
     old, _ = history(rig, volume, 2)
     other.repo.forget(copy(rig, other).snapshots[0].copy)

@@ -59,6 +59,7 @@ def test_blocks_of_another_volume_are_found_at_other_offsets(rig):
     ("count", "incrementals"),
     [(8192, 0), (8192, 12), pytest.param(32768, 100, marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_a_clone_uploads_next_to_nothing_even_with_a_sample_of_the_index(
     monkeypatch, count, incrementals
 ):
@@ -97,6 +98,7 @@ def test_a_pack_that_is_missing_or_cut_short_is_not_reused(rig, kept, generation
     assert rig.repo.verify("b", read_data=True).ok
 
 
+@pytest.mark.slow
 def test_a_small_backup_does_not_open_a_large_index(rig):
     rig.backup(SparseVolume.numbered(4000), "large")
     for _ in range(2):
@@ -105,6 +107,7 @@ def test_a_small_backup_does_not_open_a_large_index(rig):
         assert rig.store.requests("get", "index/") == []
 
 
+@pytest.mark.slow
 def test_scattered_changes_cost_about_the_same_on_a_volume_a_hundred_times_larger():
     costs = []
     for size in (10 * GIB, 1024 * GIB):
@@ -144,6 +147,7 @@ def test_a_diff_reads_only_the_nodes_that_differ(rig):
     assert rig.store.requests("get", "data/") == []
 
 
+@pytest.mark.slow
 def test_a_long_history_of_small_backups_adds_few_requests_to_a_small_one(rig):
     for number in range(120):
         rig.backup(SparseVolume.of(b"%d" % number), f"other {number}")

@@ -33,6 +33,7 @@ def fail_from(store, when, point, *, for_good):
 
 @pytest.mark.usefixtures("small_packs")
 @pytest.mark.parametrize(("when", "for_good"), [("before", True), ("after", False)])
+@pytest.mark.slow
 def test_a_failure_at_any_request_leaves_only_whole_snapshots(when, for_good):
     base, volume = Rig(), SparseVolume(300 * BLOCK, {0: noise(3 * BLOCK)})
     source = TrackingSource(volume)
@@ -152,6 +153,7 @@ def test_a_cancelled_backup_makes_no_snapshot(rig, error):
     assert (rig.ids(), source.commits) == ([], 0)
 
 
+@pytest.mark.slow
 def test_eight_backups_run_into_one_repository_at_once(rig):
     volumes = [SparseVolume.numbered(150) for _ in range(8)]
     for number, volume in enumerate(volumes):

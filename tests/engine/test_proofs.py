@@ -34,6 +34,7 @@ def test_a_snapshot_shows_when_and_how_deeply_it_was_verified(rig):
     assert verified(rig).depth == "data"
 
 
+@pytest.mark.slow
 def test_the_parts_of_a_verify_cover_everything_across_prunes_and_new_backups(rig, monkeypatch):
     volume, read, proofs = SparseVolume.of(noise(30 * BLOCK)), set(), []
     monkeypatch.setattr(BlobChecker, "check", lambda _, ref, *rest: read.add(ref.id))
@@ -85,6 +86,7 @@ def test_a_long_verify_does_not_overrule_a_later_one_that_found_damage(rig):
     assert verified(rig).damaged
 
 
+@pytest.mark.slow
 def test_a_listing_reads_few_proofs_and_a_prune_keeps_only_those(rig):
     names = [f"disk{n}" for n in range(5)]
     for name in names:

@@ -41,6 +41,7 @@ TABLE = [
 
 
 @pytest.mark.parametrize(("kind", "harm", "donor"), TABLE)
+@pytest.mark.slow
 def test_each_harm_to_each_kind_of_object_is_healed_from_each_donor(scene, kind, harm, donor):
     rig = scene.harmed(kind, harm)
     assert rig.repo.verify(read_data=True).ok == ((kind, harm) == ("index/", "deleted"))

@@ -115,6 +115,7 @@ def test_a_resume_uploads_only_the_rest_though_a_prune_ran_and_the_index_is_lost
     assert rig.restored("disk") == volume.content()
 
 
+@pytest.mark.slow
 def test_a_resume_of_an_unchanged_snapshot_reads_only_the_rest(rig):
     source = TrackingSource(spread(100))
     assert crash(rig, source, after=90)
@@ -217,6 +218,7 @@ def test_coarsening_closes_the_narrowest_gaps():
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.slow
 def test_any_history_of_changes_and_crashes_ends_in_an_exact_snapshot(rig, seed):
     rng = random.Random(seed)
     sizes = [3 * LEAF + 100, 6 * LEAF, 128 * LEAF, 131 * LEAF + 7]

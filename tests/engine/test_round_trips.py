@@ -43,6 +43,7 @@ def test_any_size_comes_back_with_any_compression(rig, tmp_path, size, compressi
 
 
 @pytest.mark.parametrize("compression", ["auto", "off"])
+@pytest.mark.slow
 def test_the_largest_blocks_come_back_under_the_smallest_budget(tmp_path, compression):
     options = {"compression": compression, "budget": Budget(cpus=8, memory=128 * MIB)}
     check_full_then_incremental(Rig(4 * MIB), tmp_path, 17 * MIB + 1, **options)

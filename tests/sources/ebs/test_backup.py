@@ -47,6 +47,7 @@ def read(member, offset, length):
     return bytes(buffer)
 
 
+@pytest.mark.slow
 def test_the_next_snapshot_of_a_volume_finds_its_parent_and_fetches_no_block_twice(aws, rig):
     first = aws.add(blocks(*range(12), 2047))
     assert back_up(rig, first).snapshot.name == "ebs:vol-0a1"

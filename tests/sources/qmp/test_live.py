@@ -82,6 +82,7 @@ def test_a_bitmap_outlives_a_clean_restart(site, volume):
     assert tracking(site.backup(volume)) == "used"
 
 
+@pytest.mark.slow
 def test_after_qemu_is_killed_all_is_read_and_a_new_bitmap_is_started(site, volume):
     qemu = volume.disk.qemu
     for reason in ("its bitmap is missing", "its bitmap is inconsistent"):

@@ -357,6 +357,7 @@ def test_jobs_finish_although_every_request_fails_twice(user, proxy, clock, faul
     assert not any("put-if-absent" in warning for warning in user.warnings)
 
 
+@pytest.mark.slow
 def test_jobs_finish_although_an_upload_and_a_download_of_data_stall(user, proxy):
     stalled = set()
 
