@@ -94,7 +94,9 @@ def test_what_forget_pin_prune_copy_and_verify_wrote_still_holds(tmp_path):
     with Repository.open(folder / "repository", KeyFile(folder / "full.key")) as repository:
         (pinned,), (copied,) = repository.snapshots("disk"), repository.snapshots("machine")
         (forgotten,) = repository.snapshots(forgotten=True)
-        assert pinned.pinned and pinned.verified and copied.original
+        assert pinned.pinned
+        assert pinned.verified
+        assert copied.original
         repository.undo_forget(forgotten)
         repository.prune(grace=0, max_unused=0)
         for number, snapshot in enumerate((pinned, forgotten), 1):
