@@ -153,7 +153,8 @@ def test_streams_and_tar_go_through_pipes(cli, saved):
     piped("backup", "-", "--name", "s", data=(data := os.urandom(3 << 20)))
     assert piped("restore", "s", "-").stdout == data
     tar = io.BytesIO(piped("restore", "t", "-", "--path", "a/c").stdout)
-    assert tarfile.open(fileobj=tar).getnames() == ["a/c", "a/c/d"]
+    with tarfile.open(fileobj=tar) as archive:
+        assert archive.getnames() == ["a/c", "a/c/d"]
     assert on_terminal(*REPO, "backup", "-").failed(2, "terminal")
 
 

@@ -51,7 +51,7 @@ def test_each_makes_the_default_repository_for_files(bare):
     [
         (["--each", "*.none"], "nothing fits *.none"),
         (["--each", "*.img", "--name", "x"], "--each makes many"),
-        (["--each", "*.img", "--jobs", "0"], "jobs at once"),
+        (["--each", "*.img", "--jobs", "0"], "cannot be below 1"),
         (["--each", "*.img", "--jobs", "3", "--memory", "128M"], "more memory"),
         (["--each", "*.img", "--compression", "99"], "compression must be"),
         (["disk", "--jobs", "2"], "give both"),

@@ -66,7 +66,8 @@ def change(tree, dice):
     folders = [tree, *(path for path in found if path.is_dir() and not path.is_symlink())]
     files = [path for path in found if path.is_file() and not path.is_symlink()]
     new = dice.choice(folders) / dice.choice(["a", "a.b", "a-", "b", "\udc80", "a\x01", "c", "d"])
-    action = dice.choice("write write mkdir symlink link edit cut move mode xattr holes".split())
+    actions = "write write mkdir symlink link edit cut move mode xattr holes"
+    action = dice.choice(actions.split())
     if os.path.lexists(new):
         shutil.rmtree(new) if new in folders else new.unlink()
         files = [file for file in files if file.exists()]

@@ -7,8 +7,16 @@ import stat
 
 import pytest
 
-from blockhaul import Budget, DamageError, Limits, Repository, StreamSource, UsageError
-from blockhaul import VolumeError, WriteOnlyError
+from blockhaul import (
+    Budget,
+    DamageError,
+    Limits,
+    Repository,
+    StreamSource,
+    UsageError,
+    VolumeError,
+    WriteOnlyError,
+)
 from blockhaul.trees.base import Item
 from blockhaul.trees.local import LocalTree
 from tests.files.trees import KIB, MIB, back_up, fill, noise, restore, settle, state

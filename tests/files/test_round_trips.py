@@ -87,7 +87,8 @@ def test_tar_leaves_a_socket_out_with_a_warning(rig, tree):
     back_up(rig, tree)
     (warning,) = restore(rig, stream := io.BytesIO()).warnings
     assert "socket" in warning
-    assert tarfile.open(fileobj=io.BytesIO(stream.getvalue())).getnames() == ["."]
+    with tarfile.open(fileobj=io.BytesIO(stream.getvalue())) as archive:
+        assert archive.getnames() == ["."]
 
 
 def test_names_that_are_not_text_stay_apart_and_can_be_chosen(rig, tree, out):

@@ -103,7 +103,12 @@ def every_kind(root, *, socket=True):
     sparse(root / "holes", 4 * MIB, {MIB: noise(8192)})
     for name in "void", "sticky":
         (root / name).mkdir()
-    for name, target in {"odd": b"\xe9", "absolute": b"/nowhere", "up": b"..", "to-a": b"a"}.items():
+    for name, target in {
+        "odd": b"\xe9",
+        "absolute": b"/nowhere",
+        "up": b"..",
+        "to-a": b"a",
+    }.items():
         os.symlink(target, root / name)
     os.mkfifo(root / "fifo")
     if socket:

@@ -21,7 +21,7 @@ MAGIC = b"blockhaul\n"
 FAN_OUT = 128
 SEAL_OVERHEAD = 32
 HINT = struct.Struct(">6sH")
-FILE_FIELDS = "path mode uid gid mtime size target device xattrs link chunks".split()
+FILE_FIELDS = "path mode uid gid mtime size target device xattrs link chunks"
 ENTRY = struct.Struct(">32s32sIII")
 
 
@@ -179,7 +179,7 @@ class Reader:
         check(self.keyed("listing root", kind.encode() + top[0]) == member["root"], "wrong root")
         rows = []
         for path, entries, chunks in self.leaves(top, member["level"], b""):
-            rows += [dict(zip(FILE_FIELDS, entry, strict=False)) for entry in entries]
+            rows += [dict(zip(FILE_FIELDS.split(), entry, strict=False)) for entry in entries]
             check(not chunks or rows[-1]["path"] == path, "chunks of no file")
             rows[-1]["chunks"] += chunks
         order = [row["path"].replace(b"/", b"\0") for row in rows]

@@ -108,7 +108,9 @@ def test_a_tree_and_a_stream_are_read_from_their_listings(repository):
     for name, entry in files.items():
         status = (path := tree / os.fsdecode(name)).lstat()
         expected = status.st_mode, status.st_uid, status.st_gid, status.st_mtime_ns, status.st_rdev
-        assert tuple(entry[field] for field in ("mode", "uid", "gid", "mtime", "device")) == expected
+        assert (
+            tuple(entry[field] for field in ("mode", "uid", "gid", "mtime", "device")) == expected
+        )
         if path.is_symlink():
             assert entry["target"] == os.readlink(bytes(path))
         elif path.is_file():

@@ -3,7 +3,7 @@
 import pytest
 
 from blockhaul.repository.checks import read_damage
-from tests.support.rig import BLOCK, BUDGET, Rig
+from tests.support.rig import BLOCK, Rig, own_budget
 from tests.support.volumes import PlainSource, SparseVolume, TrackingSource, noise
 
 
@@ -39,13 +39,13 @@ BLOB = BLOCK + 29
 
 def repair(rig, copy=None, *volumes, **options):
     sources = [v if isinstance(v, PlainSource) else PlainSource(v) for v in volumes]
-    return rig.repo.repair(copy=copy and copy.repo, sources=sources, budget=BUDGET, **options)
+    return rig.repo.repair(copy=copy and copy.repo, sources=sources, budget=own_budget(), **options)
 
 
 def copy_of(rig):
     """Under another key."""
     copy = Rig()
-    assert rig.repo.copy(copy.repo, budget=BUDGET).ok
+    assert rig.repo.copy(copy.repo, budget=own_budget()).ok
     return copy
 
 

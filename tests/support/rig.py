@@ -14,6 +14,13 @@ from tests.support.volumes import PAGE, PlainSource, SparseVolume
 
 BLOCK = PAGE
 BUDGET = Budget(cpus=2, memory=256 << 20)
+
+
+def own_budget():
+    """Tests start jobs inside others, which on one `Budget` would wait for each other."""
+    return Budget(cpus=BUDGET.cpus, memory=BUDGET.memory)
+
+
 NO_RETRIES = RetryPolicy(faults=0, throttling=0)
 
 
@@ -48,17 +55,17 @@ class Rig:
 
     def backup(self, source, name="disk", **options):
         source = source if isinstance(source, Source) else PlainSource(source, name)
-        return self.repo.backup(source, name=name, **{"budget": BUDGET, **options})
+        return self.repo.backup(source, name=name, **{"budget": own_budget(), **options})
 
     def restored(self, snapshot, member=None):
         """What `SparseVolume.content` gives for a restore."""
         target = SparseVolume(self.repo.volume(snapshot, member=member).size)
-        self.repo.restore(snapshot, target, member=member, overwrite=True, budget=BUDGET)
+        self.repo.restore(snapshot, target, member=member, overwrite=True, budget=own_budget())
         return target.content()
 
     def streamed(self, snapshot, member=None):
         stream = io.BytesIO()
-        self.repo.restore(snapshot, stream, member=member, budget=BUDGET)
+        self.repo.restore(snapshot, stream, member=member, budget=own_budget())
         return stream.getvalue()
 
     def ids(self):

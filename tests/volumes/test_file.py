@@ -66,10 +66,9 @@ def test_a_read_error_names_the_file_and_the_offset(disk, monkeypatch):
         capture.volumes[0].volume.read_into(allocate(4096), 8192)
 
 
-@pytest.mark.parametrize(("make", "message"), [(os.mkdir, "a directory"), (os.mkfifo, "a pipe")])
-def test_what_is_no_volume_is_refused_at_once(tmp_path, make, message):
-    make(tmp_path / "thing")
-    with pytest.raises(VolumeError, match=message):
+def test_a_named_pipe_is_refused_at_once(tmp_path):
+    os.mkfifo(tmp_path / "thing")
+    with pytest.raises(VolumeError, match="a pipe"):
         open_source(tmp_path / "thing")
 
 

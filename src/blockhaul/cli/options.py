@@ -179,6 +179,7 @@ def _add_backup(parser: ArgumentParser) -> None:
         "sources",
         metavar="SOURCE",
         nargs="*",
+        default=[],
         help=f"{_SOURCE_HELP}, or - for stdin. Several make one snapshot",
     )
     printed = "back up what this shell command prints; if it fails, no snapshot is made"
