@@ -32,9 +32,11 @@ from blockhaul.volumes.locator import Locator, backend_of, local_path
 from blockhaul.volumes.target import (
     check_directory,
     check_fits,
+    check_member_path,
     check_parent,
     is_stream,
     open_target,
+    unshare,
 )
 
 if TYPE_CHECKING:
@@ -253,8 +255,8 @@ def _to_directory(run: Run, member: str | None, directory: Path, *, is_tree: boo
             sync_directory(directory.absolute().parent)
     # A member that is in use stops the restore before any other is touched.
     for path, restorer in restorers.items():
-        if restorer.member.kind != VOLUME and path.is_symlink() and not is_tree:
-            raise UsageError(f"{path_text(path)} is a link, which may lead anywhere; remove it")
+        if not is_tree:
+            check_member_path(path)
         if restorer.member.kind == TREE:
             if path.exists():
                 check_directory(path, rules)
@@ -266,10 +268,8 @@ def _to_directory(run: Run, member: str | None, directory: Path, *, is_tree: boo
         if not isinstance(restorer, MemberRestore) and restorer.member.kind == TREE:
             restorer.to_directory(path)
             continue
-        is_shared = restorer.member.kind != VOLUME and path.exists() and path.stat().st_nlink > 1
-        if is_shared and not rules.dry_run:  # its other names may lie outside the directory
-            with explained(f"replace {path_text(path)}"):
-                path.unlink()
+        if rules.overwrite and not rules.dry_run:
+            unshare(path)
         with open_target(path, restorer.member.size, rules) as target:
             restorer.to_target(target)
     for name, content in attachments.items():

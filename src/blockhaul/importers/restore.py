@@ -26,7 +26,7 @@ from blockhaul.volumes.backend import Target, TargetRules
 from blockhaul.volumes.base import Volume, WritableVolume
 from blockhaul.volumes.file import explained
 from blockhaul.volumes.locator import backend_of, local_path
-from blockhaul.volumes.target import check_directory, is_stream
+from blockhaul.volumes.target import check_directory, check_member_path, is_stream, unshare
 from blockhaul.volumes.throttled import ThrottledTarget
 
 _STEP = MIB
@@ -95,8 +95,9 @@ def _restore_volume(
             with explained(f"create {path_text(path)}"), contextlib.suppress(FileExistsError):
                 path.mkdir()
                 sync_directory(path.absolute().parent)
-            if (destination := path / name).is_symlink():
-                raise UsageError(f"{path_text(destination)} is a link; remove it")
+            check_member_path(destination := path / name)
+            if rules.overwrite and not rules.dry_run:
+                unshare(destination)
     if rules.overwrite and not isinstance(destination, WritableVolume):
         refuse_volume_mixup(volume, destination)
     with open_volume(job, destination, volume.size, rules) as target:

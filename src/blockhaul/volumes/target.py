@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from blockhaul.runtime.diskio import FLOCK, DiskFile
-from blockhaul.runtime.errors import VolumeError
+from blockhaul.runtime.errors import UsageError, VolumeError
 from blockhaul.runtime.newfile import NewFile
 from blockhaul.runtime.text import path_text
 from blockhaul.volumes.backend import Target, TargetRules
@@ -53,6 +53,23 @@ def check_directory(path: Path, rules: TargetRules) -> None:
             )
         if not rules.overwrite and path.exists() and set(os.listdir(path)) - {"lost+found"}:
             raise needs_overwrite(path_text(path), "is a directory that is not empty")
+
+
+def check_member_path(path: Path) -> None:
+    """A name that the snapshot chose, and the user did not, must not lead out of its directory."""
+    with explained(f"look at {path_text(path)}"):
+        if path.is_symlink() or path.is_block_device():
+            raise UsageError(
+                f"{path_text(path)} is a {'link' if path.is_symlink() else 'device'}, which leads "
+                "out of the directory; remove it, or give it as the target of that one member"
+            )
+
+
+def unshare(path: Path) -> None:
+    """Remove a file that has other names, since those may lie outside its directory."""
+    if (status := status_of(path)) and stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
+        with explained(f"replace {path_text(path)}"):
+            path.unlink()
 
 
 @contextlib.contextmanager

@@ -1,0 +1,54 @@
+"""What a target holds already, and what it cannot hold."""
+
+import os
+import stat
+
+import pytest
+
+from blockhaul import OldRepository, UsageError
+from tests.files.trees import fill, restore
+from tests.importers.cinder_backups import write_backup
+from tests.support.stores import MemoryStore
+
+
+@pytest.fixture(params=["snapshot", "old backup"])
+def member(request, rig, tree, tmp_path, out):
+    """A volume's path in `out`, and how to restore over that directory."""
+    out.mkdir()
+    if request.param == "snapshot":
+        fill(tmp_path, {"disk": b"volume"})
+        rig.repo.backup([tree, tmp_path / "disk"], name="both")
+        return out / "disk", lambda: restore(rig, out, "both", overwrite=True)
+    write_backup(store := MemoryStore(), 1, {0: b"volume"})
+    old = OldRepository("cinder", store)
+    (backup,) = old.snapshots().snapshots
+    return out / backup.paths[0], lambda: old.restore(backup.id, out, overwrite=True)
+
+
+@pytest.mark.parametrize("target", ["precious", "nowhere"])
+def test_a_volume_is_not_restored_through_a_link_in_a_directory(member, tmp_path, target):
+    path, overwrite = member
+    fill(tmp_path, {"precious": b"kept"})
+    path.symlink_to(tmp_path / target)
+    with pytest.raises(UsageError, match="is a link"):
+        overwrite()
+    assert (tmp_path / "precious").read_bytes() == b"kept"
+    assert not (tmp_path / "nowhere").exists()
+
+
+def test_a_volume_is_not_restored_through_a_hard_link_in_a_directory(member, tmp_path):
+    path, overwrite = member
+    fill(tmp_path, {"precious": b"kept"})
+    os.link(tmp_path / "precious", path)
+    overwrite()
+    assert (path.read_bytes(), (tmp_path / "precious").read_bytes()) == (b"volume", b"kept")
+
+
+def test_a_volume_is_not_restored_to_a_device_in_a_directory(member):
+    path, overwrite = member
+    try:
+        os.mknod(path, stat.S_IFBLK | 0o600, os.makedev(0, 1))  # no driver has that number
+    except PermissionError:
+        pytest.skip("devices cannot be made here")
+    with pytest.raises(UsageError, match="is a device"):
+        overwrite()
