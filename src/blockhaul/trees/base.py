@@ -12,6 +12,8 @@ import msgspec
 from blockhaul.runtime.errors import VolumeError
 from blockhaul.runtime.job import Job
 
+FIRST_MTIME, LAST_MTIME = -(1 << 63), (1 << 64) - 1  # in 1677 and 2554: what MessagePack holds
+
 Xattrs = dict[bytes, bytes]
 OnProblem = Callable[[bytes, str], None]
 """Hears of a path and what went wrong with it. The walk goes on."""

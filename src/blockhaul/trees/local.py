@@ -11,7 +11,7 @@ from blockhaul.trees.base import Content, Item, OnProblem, Reading, Tree, Unread
 from blockhaul.trees.excludes import WalkRules
 from blockhaul.trees.folders import Folders, read_xattrs
 from blockhaul.trees.waiting import blocks_read, is_remote
-from blockhaul.trees.walk import Walk, cause_of, describe, identity_of
+from blockhaul.trees.walk import Walk, cause_of, describe, identity_of, times_of
 
 _FIRST_FEW = 4  # files, which show whether a batch is in memory
 _CHANGED = "it changed while it was read"
@@ -146,11 +146,8 @@ def _ended(fd: int, item: Item, length: int) -> Reading:
     status = os.fstat(fd)
     if _is_another(status, item):
         return Reading(None, None, _REPLACED)
-    is_same = (
-        length == item.size == status.st_size
-        and status.st_mtime_ns == item.mtime
-        and status.st_ctime_ns == identity_of(item)[2]
-    )
+    times = item.mtime, identity_of(item)[2]
+    is_same = length == item.size == status.st_size and times_of(status) == times
     return Reading(length, read_xattrs(fd), None if is_same else _CHANGED)
 
 

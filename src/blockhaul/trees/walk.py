@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from blockhaul.runtime.job import Job
 from blockhaul.runtime.pool import Pool
-from blockhaul.trees.base import Item, OnProblem
+from blockhaul.trees.base import FIRST_MTIME, LAST_MTIME, Item, OnProblem
 from blockhaul.trees.excludes import Excludes, WalkRules
 from blockhaul.trees.folders import Folders, by_name, read_xattrs
 from blockhaul.trees.waiting import blocks_read, is_remote
@@ -26,6 +26,7 @@ _THREADS = 16
 _MOST_AHEAD = 64  # directories
 _MEMORY = 16  # how many batches count as slow after one that was
 _STAMP = struct.Struct("!qQ")
+_LAST_CTIME = (1 << 63) - 1
 _SECOND = 10**9
 _TICK = 20_000_000  # the kernel's clock for files moves in steps of up to 10 ms
 
@@ -44,10 +45,18 @@ def cause_of(error: OSError) -> str:
     return f"it cannot be read ({error.strerror})"
 
 
+def times_of(status: os.stat_result) -> tuple[int, int]:
+    """The mtime and the ctime, or the nearest that can be stored. NTFS's zero is in 1601."""
+    mtime, ctime = status.st_mtime_ns, status.st_ctime_ns
+    if FIRST_MTIME <= mtime <= LAST_MTIME and FIRST_MTIME <= ctime <= _LAST_CTIME:
+        return mtime, ctime
+    return min(max(FIRST_MTIME, mtime), LAST_MTIME), min(max(FIRST_MTIME, ctime), _LAST_CTIME)
+
+
 def describe(folder: int, name: bytes, path: bytes, status: os.stat_result, now: int) -> Item:
     """Its handle is its device, inode and ctime."""
-    mode, changed = status.st_mode, status.st_ctime_ns
-    item = Item(path, mode, status.st_uid, status.st_gid, status.st_mtime_ns)
+    mode, (mtime, changed) = status.st_mode, times_of(status)
+    item = Item(path, mode, status.st_uid, status.st_gid, mtime)
     item.handle = status.st_dev, status.st_ino, changed
     if stat.S_ISREG(mode):
         item.size = status.st_size

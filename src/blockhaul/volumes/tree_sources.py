@@ -59,7 +59,8 @@ class DirectorySource(Source):
 
     def _open(self) -> int:
         with explained(f"open the directory {self._label}"):
-            return os.open(self._path, os.O_RDONLY | os.O_DIRECTORY)
+            # The dot asks for the right to enter it too.
+            return os.open(f"{self._path}/.", os.O_RDONLY | os.O_DIRECTORY)
 
 
 class StreamSource(Source):

@@ -21,7 +21,7 @@ from blockhaul.repository.map_reader import NodeReader
 from blockhaul.repository.snapshots import Member
 from blockhaul.runtime.errors import DamageError, VolumeError
 from blockhaul.runtime.pool import Pool
-from blockhaul.trees.base import Item, Reading, shown
+from blockhaul.trees.base import FIRST_MTIME, LAST_MTIME, Item, Reading, shown
 from blockhaul.trees.local import LocalTree
 from blockhaul.volumes.source import CapturedTree
 
@@ -124,6 +124,9 @@ class TreeBackup:
         ):
             self._note_problem(entry.path, "its xattrs take over 1 MiB, and were left out")
             entry.xattrs, entry.stamp = {}, b""
+        if not FIRST_MTIME < entry.mtime < LAST_MTIME:
+            cause = "its mtime is outside the years 1677 to 2554, so the nearest was saved"
+            self._note_problem(entry.path, cause)
         self._writer.add(entry)
         self._size += entry.size
         self._entries += 1
