@@ -1,12 +1,14 @@
 """What a target holds already, and what it cannot hold."""
 
+import errno
 import os
 import stat
+from types import SimpleNamespace
 
 import pytest
 
-from blockhaul import OldRepository, UsageError
-from tests.files.trees import fill, restore
+from blockhaul import OldRepository, UsageError, VolumeError
+from tests.files.trees import back_up, fill, restore, set_xattr
 from tests.importers.cinder_backups import write_backup
 from tests.support.stores import MemoryStore
 
@@ -52,3 +54,21 @@ def test_a_volume_is_not_restored_to_a_device_in_a_directory(member):
         pytest.skip("devices cannot be made here")
     with pytest.raises(UsageError, match="is a device"):
         overwrite()
+
+
+def test_an_xattr_that_does_not_fit_is_a_warning_unless_the_disk_is_full(
+    rig, tree, out, monkeypatch
+):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    fill(tree, {"file": b"data"})
+    set_xattr(tree / "file", "user.fork", b"large")
+    back_up(rig, tree)
+    monkeypatch.setattr(os, "setxattr", no_room)
+    (warning,) = restore(rig, out).warnings
+    assert "an xattr or ACL could not be set, for file" in warning
+    assert (out / "file").read_bytes() == b"data"
+    monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_bavail=0, f_frsize=4096))
+    with pytest.raises(VolumeError, match="space"):
+        restore(rig, out, overwrite=True)

@@ -12,7 +12,7 @@ import stat
 from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
-from blockhaul.runtime.buffers import Bytes
+from blockhaul.runtime.buffers import MIB, Bytes
 from blockhaul.trees.folders import Folders, by_name, read_xattrs
 
 DEFAULT_ACL = b"system.posix_acl_default"
@@ -197,7 +197,7 @@ class Maker(Folders):
         # An ACL changes the mode, and may take away the right to set the others.
         for name in sorted(xattrs, key=lambda name: name.startswith(b"system.")):
             with self._unless_refused(entry, "an xattr or ACL could not be set"):
-                os.setxattr(file, name, xattrs[name])
+                _set_xattr(file, name, xattrs[name])
 
     @contextlib.contextmanager
     def _unless_refused(self, entry: Described, what: str) -> Iterator[None]:
@@ -210,6 +210,19 @@ class Maker(Folders):
         if error.errno not in _REFUSALS:
             raise error
         self._on_refusal(entry.path, what)
+
+
+def _set_xattr(file: int | bytes, name: bytes, value: bytes) -> None:
+    try:
+        os.setxattr(file, name, value)
+    except OSError as error:
+        # ext4 has one block for a file's xattrs, and then answers as if the disk were full.
+        if (
+            error.errno == errno.ENOSPC
+            and (disk := os.statvfs(file)).f_bavail * disk.f_frsize > MIB
+        ):
+            raise OSError(errno.E2BIG, os.strerror(errno.E2BIG)) from error
+        raise
 
 
 def _temporary_name() -> bytes:
