@@ -1,6 +1,7 @@
 """What a target holds already, and what it cannot hold."""
 
 import errno
+import io
 import os
 import stat
 from types import SimpleNamespace
@@ -72,3 +73,12 @@ def test_an_xattr_that_does_not_fit_is_a_warning_unless_the_disk_is_full(
     monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_bavail=0, f_frsize=4096))
     with pytest.raises(VolumeError, match="space"):
         restore(rig, out, overwrite=True)
+
+
+def test_a_salvage_lists_every_name_of_a_file_that_suffered(rig, tree, out):
+    fill(tree, {"first": b"content"})
+    os.link(tree / "first", tree / "second")
+    back_up(rig, tree)
+    rig.memory.flip(rig.memory.names("data/")[0], 20)
+    for target in out, io.BytesIO():
+        assert restore(rig, target, salvage=True).lost_paths == {"tree": ("first", "second")}

@@ -22,6 +22,7 @@ class TreeRestore:
             self._selection.rehearse()
         else:
             DirectoryRestore(self._run, self._selection, directory).run()
+            self._selection.lose_later_names()
 
     def to_target(self, target: Target) -> None:
         """For a stream."""
@@ -37,3 +38,4 @@ class TreeRestore:
         else:
             write = write_tar if self.member.kind == TREE else write_stream
             write(self._run.repo.job, self._selection, stream)
+            self._selection.lose_later_names()

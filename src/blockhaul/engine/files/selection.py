@@ -42,6 +42,8 @@ class Selection:
         self.member = member
         self._run = run
         self._lock = threading.Lock()
+        self._links = Links()
+        self._later_names: list[tuple[bytes, bytes]] = []  # each after its first; for a salvage
         self.listing = ListingReader(NodeReader(run.repo), member, self._lose_node)
         self.reader = ChunkReader(run.repo, self._lose_blob)
         self.paths = _outermost(map(tree_path, run.paths)) or [b""]
@@ -61,6 +63,8 @@ class Selection:
                     # Where the lists that are left belong is not known.
                     self.lose(entry.path)
                     entry.lists, entry.chunks = (), (Chunk(max(1, entry.size), None),)
+                if self._run.salvage and (first := self._links.first_name(entry)):
+                    self._later_names.append((first, entry.path))
                 yield entry
 
     def _is_possible(self, entry: Entry) -> bool:
@@ -82,6 +86,13 @@ class Selection:
     def lose(self, path: bytes, suffix: str = "") -> None:
         with self._lock:
             self._run.lost_paths.setdefault(self.member.name, {})[shown(path) + suffix] = None
+
+    def lose_later_names(self) -> None:
+        """At the end. Only a file's first name is written, and the others are links to it."""
+        lost = self._run.lost_paths.get(self.member.name, {})
+        for first, path in self._later_names:
+            if shown(first) in lost:
+                self.lose(path)
 
     def _lose_node(self, child: Child, error: DamageError) -> None:
         if not self._run.salvage:
