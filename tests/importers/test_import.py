@@ -203,3 +203,11 @@ def test_a_volume_larger_than_the_cache_is_fetched_about_once(cli, made):
     )
     assert cli(*IMPORT).status == 0
     assert len(made.fetched) <= 84  # a piece between two workers' parts may come twice
+
+
+def test_a_file_whose_time_alone_has_changed_is_not_read_again(cli, made):
+    for mtime in 1, 2:
+        made.add(folder(b"", made.file(b"touched", b"same", mtime=mtime)))
+    assert cli(*IMPORT).status == 0
+    assert made.fetched == [b"same"]
+    assert cli("ls", "latest", "--json").json[0]["mtime_ns"] == 2

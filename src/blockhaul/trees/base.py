@@ -92,6 +92,8 @@ class Tree(ABC):
 
     is_stream = False
     """Whether its root is a regular file, and so all of it."""
+    stamps_are_hashes = False
+    """Whether equal stamps mean equal content, whatever the mtimes are."""
 
     @abstractmethod
     def walk(self, job: Job, on_problem: OnProblem) -> Iterator[Item]:

@@ -30,6 +30,8 @@ Piece = TypeVar("Piece", bound=PieceLike)
 
 
 class PiecedTree(Tree, Generic[Piece]):
+    stamps_are_hashes = True
+
     def __init__(self, fetchers: Pool) -> None:
         self._fetchers = fetchers
 

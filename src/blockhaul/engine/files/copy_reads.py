@@ -18,7 +18,7 @@ def pieces_to_read(nodes: NodeReader, member: Member, base: Member | None) -> It
     listing = ListingReader(nodes, member)
     earlier = ListingReader(nodes, base) if base else None
     for old, new in paired(earlier.entries() if earlier else (), listing.entries()):
-        if new is None or (old and old.mtime == new.mtime and stamp_of(old) == stamp_of(new)):
+        if new is None or (old and stamp_of(old) == stamp_of(new)):
             continue
         pieces = pieces_of(listing, new)
         if earlier and old and (new.size > READ_SIZE or item_of(new).is_sparse):

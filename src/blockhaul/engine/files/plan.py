@@ -83,7 +83,8 @@ class Planner:
                 yield item, None
 
     def _unchanged(self, item: Item, old: Entry) -> Entry | None:
-        is_same = old.stamp == item.stamp and old.size == item.size and old.mtime == item.mtime
+        is_untouched = old.mtime == item.mtime or self._tree.stamps_are_hashes
+        is_same = is_untouched and old.stamp == item.stamp and old.size == item.size
         if not (is_same and item.stamp and old.is_whole) or self._run.options.rescan:
             return None
         if self._is_wary and not self._is_sound(old):
