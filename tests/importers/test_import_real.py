@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import subprocess
 from contextlib import closing
 from pathlib import Path
 
@@ -50,7 +51,7 @@ def test_restic_snapshots_come_back_exactly_and_shared_content_is_read_once(
     assert changes(old) == before
 
 
-def test_a_restic_snapshot_of_absolute_paths_has_an_open_root_and_may_hold_a_disk(cli, monkeypatch):
+def test_a_restic_snapshot_of_absolute_paths_may_hold_a_disk(cli, monkeypatch):
     require("restic")
     monkeypatch.setenv("BLOCKHAUL_IMPORT_PASSWORD", real.PASSWORD)
     real.restic("old", "init")
@@ -59,7 +60,32 @@ def test_a_restic_snapshot_of_absolute_paths_has_an_open_root_and_may_hold_a_dis
     assert cli("restore", "latest", "copy", "--member", "disk").status == 0
     assert digest("copy") == digest("disk")
     assert cli("restore", "latest", "out", "--member", "files").status == 0
-    assert os.stat("out").st_mode & 0o777 == 0o755
+    assert os.stat("out").st_mode & 0o777 == 0o700
+
+
+def test_a_restic_snapshot_leaves_the_targets_own_metadata_alone(cli, bare, monkeypatch):
+    def metadata():
+        status = os.stat("out")
+        xattrs = {name: os.getxattr("out", name) for name in os.listxattr("out")}
+        return status.st_mode, status.st_uid, status.st_gid, xattrs
+
+    require("restic")
+    require("setfacl")
+    monkeypatch.setenv("BLOCKHAUL_IMPORT_PASSWORD", real.PASSWORD)
+    real.restic("old", "init")
+    real.restic("old", "backup", "disk")
+    (old,) = cli("import", "restic", "old", "--json").json["snapshots"]
+    os.mkdir("out")
+    if os.geteuid() == 0:
+        os.chown("out", 12, 34)
+    os.chmod("out", 0o3775)
+    subprocess.run(["setfacl", "-m", "u:55:rx,d:g:66:rx", "out"], check=True)
+    before = metadata()
+    assert cli("restore", "latest", "out").status == 0
+    assert (metadata(), os.listxattr("out/disk")) == (before, [])
+    assert bare("import", "restic", "old", "--restore", old["id"], "out", "--overwrite").status == 0
+    assert (metadata(), os.listxattr("out/disk")) == (before, [])
+    assert cli("verify", "latest", "--against", "out").status == 0
 
 
 def test_a_block_volume_of_velero_becomes_a_volume(cli, monkeypatch):

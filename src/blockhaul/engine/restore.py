@@ -251,7 +251,7 @@ def _to_directory(run: Run, member: str | None, directory: Path, *, is_tree: boo
     check_directory(directory, rules)
     if not rules.dry_run:
         with explained(f"create {path_text(directory)}"):
-            directory.mkdir(exist_ok=True)
+            directory.mkdir(0o700 if is_tree and not run.paths else 0o777, exist_ok=True)
             sync_directory(directory.absolute().parent)
     # A member that is in use stops the restore before any other is touched.
     for path, restorer in restorers.items():

@@ -1,15 +1,12 @@
 """The snapshots of another tool's repository, and what each is called here."""
 
 import hashlib
-import stat
 from collections.abc import Sequence
-from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from blockhaul.engine.names import MAX_NAME_LENGTH
-from blockhaul.importers.base import Archive, ForeignSnapshot, Node
+from blockhaul.importers.base import Archive, ForeignSnapshot
 from blockhaul.importers.results import OldListing, OldSnapshot
-from blockhaul.importers.walk import Finder
 from blockhaul.repository.snapshots import LAST_TIME
 from blockhaul.runtime.errors import DamageError, NoSnapshotError
 
@@ -37,15 +34,6 @@ class Catalog:
         if len(name) <= MAX_NAME_LENGTH:
             return name
         return f"{name[:200]}...{hashlib.sha256(name.encode()).hexdigest()[:16]}"
-
-    def root_of(self, snapshot: ForeignSnapshot) -> Node:
-        """restic records no root. One that stands for `/` must not shut `/` when it is restored."""
-        root = self.archive.root(snapshot)
-        if self.tool != "restic":
-            return root
-        finder = Finder(self.archive, root)
-        is_top = all(finder.find(path.strip("/").encode()) for path in snapshot.paths)
-        return replace(root, mode=stat.S_IFDIR | 0o755, uid=0, gid=0) if is_top else root
 
     def describe(self, snapshot: ForeignSnapshot) -> OldSnapshot:
         return OldSnapshot(

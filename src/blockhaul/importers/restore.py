@@ -36,7 +36,7 @@ def restore_old(
     job: Job, catalog: Catalog, wanted: str, destination: Destination, rules: TargetRules
 ) -> OldRestoreResult:
     archive, snapshot = catalog.archive, catalog.find(wanted)
-    root, name, pool = catalog.root_of(snapshot), member_name(snapshot), fetch_pool(job)
+    root, name, pool = archive.root(snapshot), member_name(snapshot), fetch_pool(job)
     problems: list[FileProblem] = []
     created = None
 

@@ -58,7 +58,7 @@ class ForeignSource(Source):
 
     @contextlib.contextmanager
     def capture(self, request: Request) -> Iterator[Capture]:
-        root, name = self._catalog.root_of(self._snapshot), member_name(self._snapshot)
+        root, name = self._archive.root(self._snapshot), member_name(self._snapshot)
         files = self._volume_files(root)
         with fetch_pool(self._job) as pool:
             volumes, trees, taken = [], [], set()

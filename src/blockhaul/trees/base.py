@@ -13,6 +13,8 @@ from blockhaul.runtime.errors import VolumeError
 from blockhaul.runtime.job import Job
 
 FIRST_MTIME, LAST_MTIME = -(1 << 63), (1 << 64) - 1  # in 1677 and 2554: what MessagePack holds
+MADE_UP = 1
+"""As the device of a root: nothing is known of its mode, owner and time, and none is restored."""
 
 Xattrs = dict[bytes, bytes]
 OnProblem = Callable[[bytes, str], None]
@@ -167,6 +169,10 @@ def is_tree_path(path: bytes) -> bool:
     """Whether it cannot lead out of the tree."""
     whole = b"/%b/" % path
     return not path or not (b"//" in whole or b"/./" in whole or b"/../" in whole or 0 in path)
+
+
+def is_made_up(path: bytes, device: int) -> bool:
+    return not path and device == MADE_UP
 
 
 def shown(path: bytes) -> str:

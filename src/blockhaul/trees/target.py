@@ -9,10 +9,12 @@ import ctypes
 import errno
 import os
 import stat
+import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Protocol
+from typing import Protocol, cast
 
 from blockhaul.runtime.buffers import MIB, Bytes
+from blockhaul.trees.base import Item, is_made_up
 from blockhaul.trees.folders import Folders, by_name, read_xattrs
 
 DEFAULT_ACL = b"system.posix_acl_default"
@@ -57,6 +59,7 @@ class Maker(Folders):
     def __init__(self, root: int, on_refusal: OnRefusal) -> None:
         super().__init__(root)
         self._on_refusal = on_refusal
+        self._root_before: Item | None = None
 
     def directory(self, path: bytes) -> bool:
         """Make it one that this user alone can write to. Returns whether it existed."""
@@ -73,6 +76,10 @@ class Maker(Folders):
     def open_up(self, path: bytes) -> None:
         """Let a directory that existed take new entries, and pass no ACL on to them."""
         with self._pinned(path, os.O_DIRECTORY) as link:
+            if not path:
+                status, xattrs = os.fstat(self._root), read_xattrs(self._root)
+                owner = status.st_uid, status.st_gid
+                self._root_before = Item(path, status.st_mode, *owner, xattrs=xattrs)
             with contextlib.suppress(PermissionError):
                 os.chmod(link, stat.S_IMODE(os.stat(link).st_mode) | 0o700)
             with contextlib.suppress(OSError):
@@ -80,6 +87,9 @@ class Maker(Folders):
 
     def finish_existing(self, entry: Described, *, is_new: bool) -> None:
         """Give its metadata to a directory, or to a file whose content is right."""
+        if is_made_up(entry.path, entry.device) and (before := self._root_before):
+            before.mtime, before.device = time.time_ns(), entry.device
+            entry = cast(Described, before)
         if stat.S_ISREG(entry.mode) and os.geteuid():  # its mode may bar its owner from xattrs
             with self._pinned(entry.path) as link, contextlib.suppress(PermissionError):
                 os.chmod(link, 0o600)
@@ -209,7 +219,8 @@ class Maker(Folders):
     def _note(self, error: OSError, entry: Described, what: str) -> None:
         if error.errno not in _REFUSALS:
             raise error
-        self._on_refusal(entry.path, what)
+        if not is_made_up(entry.path, entry.device):
+            self._on_refusal(entry.path, what)
 
 
 def _set_xattr(file: int | bytes, name: bytes, value: bytes) -> None:

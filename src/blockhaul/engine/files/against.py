@@ -12,7 +12,7 @@ from blockhaul.repository.listing_reader import ListingReader
 from blockhaul.repository.listings import Entry
 from blockhaul.repository.repo import Repo
 from blockhaul.runtime.buffers import allocate, is_zero
-from blockhaul.trees.base import Dense, Item, Tree, shown
+from blockhaul.trees.base import Dense, Item, Tree, is_made_up, shown
 from blockhaul.volumes.base import Volume
 from blockhaul.volumes.throttled import ThrottledContent, ThrottledVolume
 
@@ -38,6 +38,8 @@ def differing_paths(repo: Repo, listing: ListingReader, tree: Tree) -> Iterator[
 
 
 def _is_same(comparer: Comparer, entry: Entry, item: Item) -> bool:
+    if is_made_up(entry.path, entry.device):
+        return True
     fields = ("mode", "uid", "gid", "mtime", "target", "device")
     if any(getattr(entry, name) != getattr(item, name) for name in fields):
         return False

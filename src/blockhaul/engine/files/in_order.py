@@ -13,7 +13,7 @@ from blockhaul.runtime.budget import FETCH_SIZE
 from blockhaul.runtime.buffers import MIB, Bytes, allocate, part_of
 from blockhaul.runtime.job import Job
 from blockhaul.runtime.pool import Pool
-from blockhaul.trees.base import shown
+from blockhaul.trees.base import is_made_up, shown
 from blockhaul.volumes.backend import Target
 from blockhaul.volumes.file import explained
 from blockhaul.volumes.throttled import ThrottledTarget
@@ -38,6 +38,8 @@ def write_tar(job: Job, selection: Selection, stream: BinaryIO) -> None:
     def steps() -> Iterator[_Step]:
         links = Links()
         for entry in selection.entries():
+            if is_made_up(entry.path, entry.device):
+                continue
             if stat.S_IFMT(entry.mode) not in _TYPES:
                 job.warn(f"tar cannot hold the socket {shown(entry.path)}; restore to a directory")
                 continue

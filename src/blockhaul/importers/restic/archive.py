@@ -8,11 +8,12 @@ import msgspec
 from blockhaul.importers.base import Archive, ForeignSnapshot, Node, Piece
 from blockhaul.importers.restic import golang
 from blockhaul.importers.restic.blobs import Blobs
-from blockhaul.importers.restic.encoding import ID_SIZE, HexId, Natural, Uint32, damaged, parse
+from blockhaul.importers.restic.encoding import ID_SIZE, HexId, Natural, damaged, parse
 from blockhaul.importers.restic.files import Files, id_of, list_objects, overlapped
 from blockhaul.importers.restic.index import Index
 from blockhaul.importers.restic.trees import parse_tree
 from blockhaul.runtime.errors import DamageError
+from blockhaul.trees.base import MADE_UP
 
 _ROOT_MODE = stat.S_IFDIR | 0o700  # restic records none, and makes its target so
 
@@ -26,8 +27,6 @@ class _Snapshot(msgspec.Struct, frozen=True):
     tree: HexId
     paths: tuple[str, ...] | None = None
     hostname: str = ""
-    uid: Uint32 = 0
-    gid: Uint32 = 0
     tags: tuple[str, ...] | None = None
     summary: _Summary | None = None
 
@@ -92,7 +91,7 @@ class ResticArchive(Archive):
             tags=record.tags or (),
             size=record.summary.total_bytes_processed if record.summary else None,
             is_volume=False,
-            handle=Node(b"", _ROOT_MODE, uid=record.uid, gid=record.gid, mtime=time, handle=tree),
+            handle=Node(b"", _ROOT_MODE, mtime=time, device=MADE_UP, handle=tree),
         )
 
     def _sizes(self, content: bytes) -> Iterator[tuple[bytes, int]]:
