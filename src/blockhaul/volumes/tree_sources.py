@@ -9,7 +9,7 @@ from typing import BinaryIO, cast
 
 from blockhaul.runtime.errors import UsageError, VolumeError
 from blockhaul.runtime.text import host_name, path_text, system_text
-from blockhaul.trees.excludes import Excludes, WalkRules
+from blockhaul.trees.excludes import Excludes, WalkRules, mistaken
 from blockhaul.trees.local import LocalTree
 from blockhaul.trees.stream import StreamTree
 from blockhaul.volumes.claims import claim_on_host
@@ -45,6 +45,12 @@ class DirectorySource(Source):
 
     @contextlib.contextmanager
     def capture(self, request: Request) -> Iterator[Capture]:
+        for pattern in self._exclude:
+            if meant := mistaken(pattern, self._path):
+                request.warn(
+                    f"the exclude {pattern!r} fits nothing in {self._label}, since patterns count "
+                    f"from that directory; write {meant!r}"
+                )
         skipped = set()
         with contextlib.suppress(OSError):
             status = os.stat(request.repository)
