@@ -50,3 +50,8 @@ def test_an_exclude_that_is_spelled_as_for_a_shell_gets_a_warning(rig, tree):
     first, second = back_up(rig, tree, exclude=[f"{tree}/cache", "!./a", "/b", "../c"]).warnings
     assert first.endswith("write '/cache'")
     assert second.endswith("write '!/a'")
+
+
+def test_a_space_before_the_last_slash_is_part_of_the_name():
+    excludes = Excludes(["a /"])
+    assert [excludes.has(name, is_directory=True) for name in (b"a ", b"a")] == [True, False]

@@ -46,6 +46,7 @@ class Excludes:
             line = re.sub(r"(?<!\\)\s+$", "", _text(os.fsencode(system_text(pattern))))
             glob = re.sub(r"(^!?|/)\*\*$", r"\1**/*", line.removesuffix("/"))
             glob = re.sub(r"(^!?|/)\*$", r"\1?*", glob)  # a bare star gets a shortcut
+            glob = re.sub(r"(?<!\\) $", r"\\ ", glob)  # it stood before the slash, and so counts
             try:
                 parsed = GitIgnoreSpec.from_lines([_without_classes(glob)]).patterns
             except (ValueError, re.error):
