@@ -191,3 +191,22 @@ def test_an_interrupt_ends_the_command_and_makes_no_snapshot(cli, output):
         assert process.wait(10) == 130
     assert not psutil.pid_exists(int(Path("pid").read_text()))
     assert cli("snapshots", "--json").json == []
+
+
+@pytest.mark.parametrize("option", ["--command", "--pre-command", "--post-command"])
+def test_a_second_command_does_not_silently_replace_the_first(cli, option):
+    assert cli("backup", "disk", option, "echo a", f"{option}=echo b").failed(2, "given twice")
+
+
+def test_a_named_pipe_is_refused_with_the_way_to_back_it_up(cli):
+    os.mkfifo("pipe")
+    assert cli("backup", "pipe").failed(1, "`backup -`")
+
+
+@pytest.mark.parametrize(("data", "status"), [("dump", 0), ("dumb", 4), ("dump2", 4)])
+def test_a_stream_is_verified_against_stdin(cli, monkeypatch, data, status):
+    cli("backup", "--command", "printf dump", "--name", "s")
+    Path("data").write_text(data)
+    with open("data") as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert cli("verify", "s", "--against", "-").status == status

@@ -46,6 +46,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
             overview.error("key needs one of add, list, passwd and remove")
         overview.error(f"there is no command '{command}'" if command else "give a command")
     arguments = parsers[command].parse_intermixed_args(words)
+    for option in "--command", "--pre-command", "--post-command":  # only the last would be run
+        if sum(word.partition("=")[0] == option for word in words) > 1:
+            parsers[command].error(f"{option} is given twice; give it once")
     if command == "verify" and arguments.member and not arguments.against:
         parsers[command].error("--member says what --against is compared with, so give both")
     if command == "doctor" and arguments.config and not arguments.profile:

@@ -186,4 +186,5 @@ class FileSource(Source):
     def _refuse_other_kinds(self, mode: int) -> None:
         if not (stat.S_ISREG(mode) or stat.S_ISBLK(mode)):
             kind = "a directory" if stat.S_ISDIR(mode) else "a pipe, socket or character device"
-            raise VolumeError(f"{self._label} is {kind}; give a file or a block device")
+            more = ", or pipe the data to `backup -`" * stat.S_ISFIFO(mode)
+            raise VolumeError(f"{self._label} is {kind}; give a file or a block device{more}")

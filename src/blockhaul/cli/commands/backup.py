@@ -79,14 +79,19 @@ def open_sources(
     return sources + ([CommandSource(command)] if command else [])
 
 
-def _stdin() -> Source:
+def stdin_source() -> Source:
     if not sys.stdin or sys.stdin.isatty():
-        raise UsageError("stdin is closed or a terminal; pipe the data in, or use --command")
+        raise UsageError("stdin is closed or a terminal; pipe the data in")
+    return StreamSource(open(sys.stdin.fileno(), "rb", buffering=0, closefd=False))
+
+
+def _stdin() -> Source:
+    source = stdin_source()
     say(
         "note: if the program that writes to stdin fails, that cannot be seen, and what came is "
         "saved as if it were whole; --command sees it"
     )
-    return StreamSource(open(sys.stdin.fileno(), "rb", buffering=0, closefd=False))
+    return source
 
 
 def status_of_backups(results: Iterable[BackupResult | None]) -> int:

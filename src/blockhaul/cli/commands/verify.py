@@ -3,6 +3,7 @@
 from argparse import Namespace
 
 from blockhaul.api import VerifyResult
+from blockhaul.cli.commands.backup import stdin_source
 from blockhaul.cli.connect import budget_of, connect
 from blockhaul.cli.documents import Document, affected_document, costs_of, fields_of
 from blockhaul.cli.output import print_json, print_lines
@@ -18,7 +19,7 @@ def verify(arguments: Namespace) -> int:
         result = repository.verify(
             arguments.snapshot,
             read_data=arguments.read_data,
-            against=arguments.against,
+            against=stdin_source() if arguments.against == "-" else arguments.against,
             member=arguments.member,
             thawing=thawing,
             budget=budget,
