@@ -211,3 +211,12 @@ def test_a_file_whose_time_alone_has_changed_is_not_read_again(cli, made):
     assert cli(*IMPORT).status == 0
     assert made.fetched == [b"same"]
     assert cli("ls", "latest", "--json").json[0]["mtime_ns"] == 2
+
+
+def test_a_pattern_for_volumes_that_fits_nothing_gets_a_warning(cli, made):
+    made.add(folder(b"", made.file(b"disk.img", b"disk")))
+    made.add(folder(b"", made.file(b"notes", b"text")))
+    patterns = "--as-volume", "*.img", "--as-volume", "*.raw", "--json"
+    (warning,) = cli(*IMPORT, *patterns).json["warnings"]
+    assert "'*.raw'" in warning
+    assert cli(*IMPORT, *patterns).json["warnings"] == []

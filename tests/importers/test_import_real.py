@@ -42,6 +42,7 @@ def test_restic_snapshots_come_back_exactly_and_shared_content_is_read_once(
     assert [(each["name"], each["host"], each["tags"], each["time"][:19]) for each in listed] == [
         (f"box:{source}", "box", ["a", "b"], f"2020-01-0{day}T00:00:00") for day in (1, 2)
     ]
+    assert [each["original"][:8] for each in listed] == [first["id"][:8], second["id"][:8]]
     for number, (each, tree) in enumerate(zip((first, second), trees, strict=True)):
         assert cli("restore", each["snapshot"], f"out{number}").status == 0
         assert real.on_disk(f"out{number}") == tree

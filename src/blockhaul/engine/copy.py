@@ -22,7 +22,7 @@ from blockhaul.repository.receipts import has_receipt, put_receipt
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import StoredSnapshot
 from blockhaul.runtime.errors import DamageError, DeniedError, UsageError
-from blockhaul.runtime.job import Job, Observer, Progress, Requests
+from blockhaul.runtime.job import Observer, Relay, Requests
 from blockhaul.runtime.pool import Pool
 from blockhaul.stores.base import ArchivedError
 
@@ -208,7 +208,7 @@ class _Copy:
             return self._back_up(snapshot, base)
 
     def _back_up(self, snapshot: StoredSnapshot, base: Base | None) -> tuple[str, int]:
-        record, relay = snapshot.record, _Relay(self._job, self._options.observer)
+        record, relay = snapshot.record, Relay(self._job, self._options.observer)
         options = BackupOptions(name=record.name, tags=record.tags, original=snapshot)
         with self._job.part(self._shares.backup, relay) as job:
             repo = self._source.for_job(job)
@@ -245,20 +245,3 @@ class _Copy:
                 "the credentials may not write under copies/, so what the destination prunes "
                 "will be copied again; allow that"
             )
-
-
-class _Relay(Observer):
-    """Makes the warnings of each backup those of the copy."""
-
-    def __init__(self, job: Job, observer: Observer) -> None:
-        self._job = job
-        self._observer = observer
-
-    def progress(self, progress: Progress) -> None:
-        self._observer.progress(progress)
-
-    def warning(self, message: str) -> None:
-        self._job.warn(message)
-
-    def note(self, message: str) -> None:
-        self._job.note(message)

@@ -1,6 +1,7 @@
 """The snapshots of another tool's repository, and what each is called here."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
@@ -23,9 +24,13 @@ class Catalog:
         self.by_original = {self.original_of(each): each for each in self.snapshots}
 
     def original_of(self, snapshot: ForeignSnapshot) -> str:
-        """It stands where a copy has its original's id. Receipts bear it, so it must not change."""
+        """It stands where a copy has its original's id. Receipts bear it, so it must not change.
+
+        It starts as the old id does, so that a list of snapshots shows that.
+        """
         words = "\0".join(["import", self.tool, self.archive.id, snapshot.id])
-        return hashlib.sha256(words.encode()).hexdigest()[:32]
+        start = snapshot.id[:8] if re.match(r"[0-9a-f]{8}", snapshot.id) else ""
+        return (start + hashlib.sha256(words.encode()).hexdigest())[:32]
 
     def name_of(self, snapshot: ForeignSnapshot) -> str:
         """As a backup of the same paths on that host would be named."""

@@ -16,7 +16,7 @@ from blockhaul.repository.receipts import has_receipt, put_receipt
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import SnapshotKey, SnapshotRecord, StoredSnapshot
 from blockhaul.runtime.errors import DamageError, DeniedError
-from blockhaul.runtime.job import Job, Observer, Progress
+from blockhaul.runtime.job import Observer, Relay
 from blockhaul.runtime.pool import Pool
 
 
@@ -51,6 +51,7 @@ class _Import:
         self._catalog = catalog
         self._options = options
         self._chosen = catalog.choose(options.wanted)
+        self._fitted: set[str] = set()  # of `as_volume`
         self._held: dict[str, Held] = {}  # by original
         self._kept: defaultdict[str, list[Held]] = defaultdict(list)  # by name
         for entry in entries_of(repo, [None]):
@@ -74,6 +75,12 @@ class _Import:
             if not self._options.dry_run:
                 self._leave_receipt(self._catalog.original_of(snapshot))
             self._options.on_outcome(outcomes[-1])
+        if not self._options.dry_run and any(each.state == "imported" for each in outcomes):
+            for glob in (each for each in self._options.as_volume if each not in self._fitted):
+                self._job.warn(
+                    f"no imported file fits --as-volume {glob!r}; to try another pattern, forget "
+                    "those snapshots and give their old ids"
+                )
         return outcomes
 
     def _hold(self, name: str, held: Held) -> None:
@@ -111,12 +118,13 @@ class _Import:
             parent=self._parent(name, time),
             original=StoredSnapshot(SnapshotKey("", time, 0, original), record),
         )
-        with self._job.part(self._job.budget, _Relay(self._job, self._options.observer)) as job:
+        with self._job.part(self._job.budget, Relay(self._job, self._options.observer)) as job:
             source = ForeignSource(job, self._catalog, snapshot, self._options.as_volume)
             try:
                 return backup(self._repo.for_job(job), [source], options)
             finally:
                 self._job.absorb(job.counts)
+                self._fitted |= source.fitted
 
     def _parent(self, name: str, time: int) -> str | None:
         """The nearest import. The name's newest may be a backup, which tells of no old pieces."""
@@ -145,20 +153,3 @@ class _Import:
                 "the credentials may not write under copies/, so what is pruned will be imported "
                 "again; allow that"
             )
-
-
-class _Relay(Observer):
-    """Makes the warnings of each backup those of the import."""
-
-    def __init__(self, job: Job, observer: Observer) -> None:
-        self._job = job
-        self._observer = observer
-
-    def progress(self, progress: Progress) -> None:
-        self._observer.progress(progress)
-
-    def warning(self, message: str) -> None:
-        self._job.warn(message)
-
-    def note(self, message: str) -> None:
-        self._job.note(message)

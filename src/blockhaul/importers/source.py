@@ -54,7 +54,9 @@ class ForeignSource(Source):
         self._catalog = catalog
         self._archive = catalog.archive
         self._snapshot = snapshot
-        self._globs = [os.fsencode(glob) for glob in as_volume]
+        self._globs = {os.fsencode(glob): glob for glob in as_volume}
+        self.fitted: set[str] = set()
+        """The patterns that a file has fitted."""
 
     @contextlib.contextmanager
     def capture(self, request: Request) -> Iterator[Capture]:
@@ -94,10 +96,13 @@ class ForeignSource(Source):
 
     def _fits(self, path: bytes) -> bool:
         name = path.rpartition(b"/")[2]
-        return any(
-            fnmatchcase(path.lstrip(b"/") if b"/" in glob else name, glob.lstrip(b"/"))
-            for glob in self._globs
-        )
+        fitting = [
+            typed
+            for glob, typed in self._globs.items()
+            if fnmatchcase(path.lstrip(b"/") if b"/" in glob else name, glob.lstrip(b"/"))
+        ]
+        self.fitted.update(fitting)
+        return bool(fitting)
 
     def _token(self, path: bytes) -> str:
         return f"import:{self._catalog.original_of(self._snapshot)}:{path.hex()}"

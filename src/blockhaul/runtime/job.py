@@ -272,3 +272,20 @@ class Job:
     def sleep(self, seconds: float) -> None:
         self._stopped.wait(seconds)
         self.check()
+
+
+class Relay(Observer):
+    """Makes the warnings of a job's part those of the job."""
+
+    def __init__(self, job: Job, observer: Observer) -> None:
+        self._job = job
+        self._observer = observer
+
+    def progress(self, progress: Progress) -> None:
+        self._observer.progress(progress)
+
+    def warning(self, message: str) -> None:
+        self._job.warn(message)
+
+    def note(self, message: str) -> None:
+        self._job.note(message)
