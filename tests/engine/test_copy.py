@@ -17,7 +17,7 @@ from blockhaul import (
 from blockhaul.engine.backup_run import Run
 from blockhaul.runtime.errors import DeniedError
 from tests.support.prunes import HandPrune
-from tests.support.rig import BLOCK, BUDGET, Rig, new_secret
+from tests.support.rig import BLOCK, Rig, new_secret, own_budget
 from tests.support.volumes import PlainSource, SparseVolume, noise
 
 
@@ -33,7 +33,9 @@ def volume():
 
 def copy(source, destination, *snapshots, **options):
     source.store.log.clear()
-    return source.repo.copy(destination.repo, snapshots or None, **{"budget": BUDGET, **options})
+    return source.repo.copy(
+        destination.repo, snapshots or None, **{"budget": own_budget(), **options}
+    )
 
 
 def states(result):
@@ -176,7 +178,7 @@ def test_a_destination_that_takes_only_backups_gets_the_copy_and_warnings(rig, o
     other.repo.add_key(secret := new_secret(), write_only=True)
     other.store.before = deny
     agent = Repository.open(other.store, secret)
-    result = rig.repo.copy(agent, budget=BUDGET)
+    result = rig.repo.copy(agent, budget=own_budget())
     assert (blocks_read(result), len(result.warnings)) == ([200, 2], 2)
     assert_equal_copies(rig, other, result)
     with pytest.raises(WriteOnlyError):

@@ -10,7 +10,7 @@ from blockhaul import Repository, UsageError
 from blockhaul.repository.map_reader import MapReader, NodeReader
 from blockhaul.repository.snapshots import read_counting, snapshot_keys
 from tests.support.repairs import BLOB
-from tests.support.rig import BLOCK, BUDGET, NO_RETRIES, Rig, new_secret
+from tests.support.rig import BLOCK, NO_RETRIES, Rig, new_secret, own_budget
 from tests.support.stores import FaultyStore, MemoryStore
 from tests.support.volumes import PlainSource, SparseVolume, TrackingSource, noise
 
@@ -184,7 +184,7 @@ def test_a_restore_is_priced_by_the_requests_that_a_real_one_makes(table):
     packs = history(rig)
     [restore] = rig.repo.cost(table).restores
     rig.store.log.clear()
-    real = rig.repo.restore("disk", SparseVolume(10 * BLOCK), overwrite=True, budget=BUDGET)
+    real = rig.repo.restore("disk", SparseVolume(10 * BLOCK), overwrite=True, budget=own_budget())
     assert [len(rig.store.requests("get", area)) for area in ("data/", "meta/")] == [3, 1]
     assert (restore.requests, restore.packs, restore.bytes_packs) == (4, 3, sum(packs))
     assert restore.bytes_downloaded == pytest.approx(real.bytes_downloaded, rel=0.01)

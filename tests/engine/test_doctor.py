@@ -12,7 +12,7 @@ from blockhaul.runtime.errors import DeniedError
 from blockhaul.runtime.job import Job
 from tests.protection.site import Site
 from tests.support.programs import require
-from tests.support.rig import BLOCK, BUDGET, Rig
+from tests.support.rig import BLOCK, Rig, own_budget
 from tests.support.volumes import PlainSource, SparseVolume, noise
 
 
@@ -22,7 +22,7 @@ def rig():
 
 
 def doctor(rig, source=None, **options):
-    return rig.repo.doctor(source, **{"duration": 0.03, "budget": BUDGET, **options})
+    return rig.repo.doctor(source, **{"duration": 0.03, "budget": own_budget(), **options})
 
 
 def deny(rig, denied):

@@ -19,7 +19,7 @@ from blockhaul.repository.marks import Mark, put_mark
 from blockhaul.repository.prunes import record_name
 from tests.support.dates import dated, local_zone
 from tests.support.prunes import HandPrune
-from tests.support.rig import BLOCK, BUDGET, Rig, new_secret
+from tests.support.rig import BLOCK, Rig, new_secret, own_budget
 from tests.support.volumes import SparseVolume, noise
 
 DAY = 86400
@@ -328,7 +328,7 @@ def test_damage_that_any_reader_met_gets_a_stand_in(rig, finder, area):
         damaged = rig.backup(SparseVolume.of(noise(BLOCK))).snapshot.id
     rig.memory.flip(*packs, 20)
     if finder == "copy":
-        assert not rig.repo.copy(Rig().repo, budget=BUDGET).ok
+        assert not rig.repo.copy(Rig().repo, budget=own_budget()).ok
     else:
         with contextlib.suppress(DamageError):
             target = SparseVolume(BLOCK)

@@ -16,7 +16,7 @@ from tests.support.repairs import (
     one_pack,
     repair,
 )
-from tests.support.rig import BLOCK, BUDGET, Rig, new_secret
+from tests.support.rig import BLOCK, Rig, new_secret, own_budget
 from tests.support.volumes import PlainSource, SparseVolume
 
 WRITES = ("put", "delete")
@@ -288,7 +288,7 @@ def test_only_the_damaged_pack_of_an_archive_is_thawed_and_not_in_a_dry_run():
 def test_an_archived_copy_is_thawed_for_what_it_gives(scene, kind):
     rig, copy = scene.harmed(kind, "emptied"), ColdRig()
     copy.memory.delay = 0
-    scene.rig.repo.copy(copy.repo, budget=BUDGET)
+    scene.rig.repo.copy(copy.repo, budget=own_budget())
     assert repair(rig, copy, thawing=NO_WAIT).ok
     assert contents(rig) == scene.expected
     assert 0 < len(copy.memory.asked) < len(copy.memory.names("data/"))

@@ -11,7 +11,7 @@ from blockhaul.repository.checks import read_damage
 from blockhaul.repository.map_reader import MapReader, NodeReader
 from blockhaul.repository.packs import pack_name
 from tests.support.prunes import HandPrune
-from tests.support.rig import BLOCK, BUDGET, Rig
+from tests.support.rig import BLOCK, Rig, own_budget
 from tests.support.volumes import PlainSource, SparseVolume, noise
 
 COUNT = 300  # blocks, in three leaves
@@ -38,7 +38,7 @@ def without(volume, *extents):
 
 
 def salvage(rig, snapshot, target, **options):
-    return rig.repo.restore(snapshot, target, salvage=True, budget=BUDGET, **options)
+    return rig.repo.restore(snapshot, target, salvage=True, budget=own_budget(), **options)
 
 
 def salvaged(rig, snapshot, kind, tmp_path):

@@ -11,7 +11,7 @@ from blockhaul.runtime.errors import ObjectMissingError
 from blockhaul.runtime.job import Job, Observer
 from blockhaul.stores.base import ArchivedError
 from tests.support.prunes import HandPrune
-from tests.support.rig import BLOCK, BUDGET, NO_RETRIES, Rig, new_secret
+from tests.support.rig import BLOCK, NO_RETRIES, Rig, new_secret, own_budget
 from tests.support.stores import FaultyStore, MemoryStore
 from tests.support.volumes import PlainSource, SparseVolume, TrackingSource, noise
 
@@ -72,7 +72,7 @@ class ColdRig(Rig):
         return volume, packs
 
     def restore(self, target, **options):
-        return self.repo.restore("disk", target, budget=BUDGET, **options)
+        return self.repo.restore("disk", target, budget=own_budget(), **options)
 
 
 @pytest.fixture
@@ -228,11 +228,11 @@ def test_a_tier_or_days_that_cannot_be_had_are_refused():
 
 def test_a_copy_thaws_for_all_snapshots_in_one_wait_and_only_what_it_reads(cold, rig):
     volume, packs = cold.layered(4)
-    cold.repo.copy(rig.repo, cold.ids()[0], budget=BUDGET)
+    cold.repo.copy(rig.repo, cold.ids()[0], budget=own_budget())
     cold.memory.clock, cold.memory.asked = 10 * DAY, []
-    dry = cold.repo.copy(rig.repo, dry_run=True, budget=BUDGET)
+    dry = cold.repo.copy(rig.repo, dry_run=True, budget=own_budget())
     assert (dry.thaw.packs_frozen, cold.memory.asked) == (3, [])
-    assert cold.repo.copy(rig.repo, budget=BUDGET).thaw == dry.thaw
+    assert cold.repo.copy(rig.repo, budget=own_budget()).thaw == dry.thaw
     assert cold.memory.asked_names() == sorted(packs[1:])
     assert cold.memory.clock < 10 * DAY + 5 * HOUR
     assert rig.restored("disk") == volume.content()
@@ -240,10 +240,10 @@ def test_a_copy_thaws_for_all_snapshots_in_one_wait_and_only_what_it_reads(cold,
 
 def test_a_copy_thaws_more_if_its_base_turns_out_to_be_damaged(cold, rig):
     volume, _ = cold.layered(2)
-    cold.repo.copy(rig.repo, cold.ids()[0], budget=BUDGET)
+    cold.repo.copy(rig.repo, cold.ids()[0], budget=own_budget())
     cold.memory.clock += 10 * DAY
     rig.memory.delete(*rig.memory.names("meta/"))
-    assert cold.repo.copy(rig.repo, budget=BUDGET).ok
+    assert cold.repo.copy(rig.repo, budget=own_budget()).ok
     assert rig.restored("disk") == volume.content()
 
 
@@ -271,5 +271,5 @@ def test_only_a_read_of_data_opens_a_cold_pack(storage_class, rig):
     step("forget", lambda: cold.repo.forget(cold.ids()[0]))
     cold.memory.skew = 400 * DAY
     step("prune", lambda: cold.repo.prune(grace=0, max_unused=0))
-    step("copy to it", lambda: rig.repo.copy(cold.repo, budget=BUDGET))
+    step("copy to it", lambda: rig.repo.copy(cold.repo, budget=own_budget()))
     assert (+gets, cold.memory.asked) == ({}, [])

@@ -22,7 +22,7 @@ from tests.files.upkeep_support import (
     spoil_chunk,
     verified,
 )
-from tests.support.rig import BUDGET, Rig
+from tests.support.rig import Rig, own_budget
 from tests.support.volumes import SparseVolume
 
 
@@ -205,7 +205,7 @@ def test_a_tree_has_no_tracking_and_is_no_volume(tmp_path):
 @pytest.mark.slow
 def test_the_doctor_measures_a_directory(tmp_path):
     def measured(what):
-        return Rig().repo.doctor(source_of(what), duration=0.1, budget=BUDGET).source
+        return Rig().repo.doctor(source_of(what), duration=0.1, budget=own_budget()).source
 
     assert measured(tmp_path).read_rate is None
     report = measured(plant(tmp_path, {"a": noise(MIB)}))

@@ -25,7 +25,7 @@ from tests.files.upkeep_support import (
     verified,
 )
 from tests.support.repairs import copy_of
-from tests.support.rig import BUDGET, Rig
+from tests.support.rig import Rig, own_budget
 from tests.support.volumes import PlainSource, SparseVolume
 
 DUMP = noise(MIB, 5) + bytes(2 * MIB) + b"end"
@@ -56,7 +56,7 @@ def cold(monkeypatch):
 
 def save_mixed(rig, tree):
     sources = [source_of(tree), PlainSource(SparseVolume.of(b"disk"), "disk"), source_of(DUMP)]
-    return rig.repo.backup(sources, name="mixed", budget=BUDGET).snapshot
+    return rig.repo.backup(sources, name="mixed", budget=own_budget()).snapshot
 
 
 def is_mixed(rig, tree):
@@ -67,12 +67,12 @@ def is_mixed(rig, tree):
 
 
 def copied(rig, other, **options):
-    return rig.repo.copy(other.repo, budget=BUDGET, **options)
+    return rig.repo.copy(other.repo, budget=own_budget(), **options)
 
 
 def repaired(rig, copy=None, **options):
     assert not verified(rig).ok
-    return rig.repo.repair(copy=copy and copy.repo, budget=BUDGET, **options)
+    return rig.repo.repair(copy=copy and copy.repo, budget=own_budget(), **options)
 
 
 def test_a_mixed_snapshot_is_copied_exactly(tree):

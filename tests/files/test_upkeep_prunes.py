@@ -17,9 +17,9 @@ from tests.files.upkeep_support import (
     source_of,
     verified,
 )
-from tests.support.rig import BUDGET, NO_RETRIES, Rig
+from tests.support.rig import NO_RETRIES, Rig
 
-ALL = {"grace": 0, "max_unused": 0, "budget": BUDGET}
+ALL = {"grace": 0, "max_unused": 0}
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ import pytest
 
 from blockhaul import DirectorySource
 from tests.support.programs import require, unavailable
-from tests.support.rig import BUDGET
+from tests.support.rig import own_budget
 
 KIB, MIB = 1 << 10, 1 << 20
 NOBODY = 65534
@@ -51,7 +51,7 @@ def back_up(rig, root, name="tree", **options):
 
 
 def restore(rig, target, snapshot="tree", **options):
-    return rig.repo.restore(snapshot, target, **{"budget": BUDGET, **options})
+    return rig.repo.restore(snapshot, target, **{"budget": own_budget(), **options})
 
 
 def paths(rig, snapshot="tree"):

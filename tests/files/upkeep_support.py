@@ -10,7 +10,7 @@ from blockhaul import DirectorySource, StreamSource
 from blockhaul.engine.catalog import find_snapshot
 from blockhaul.repository.listing_reader import ListingReader
 from blockhaul.repository.map_reader import NodeReader
-from tests.support.rig import BUDGET
+from tests.support.rig import own_budget
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -83,4 +83,4 @@ def lose(rig, prefix):
 
 
 def verified(rig, *snapshot, **options):
-    return rig.repo.verify(*snapshot, **{"read_data": True, "budget": BUDGET, **options})
+    return rig.repo.verify(*snapshot, **{"read_data": True, "budget": own_budget(), **options})

@@ -14,7 +14,7 @@ from blockhaul.runtime.job import Job
 from blockhaul.runtime.observing import metrics as metrics_module
 from blockhaul.runtime.observing import textfile
 from tests.observing.reading import Exposed, read_trace
-from tests.support.rig import BLOCK, BUDGET, Rig
+from tests.support.rig import BLOCK, Rig, own_budget
 from tests.support.volumes import SparseVolume
 
 SIZE = 40 * BLOCK
@@ -58,7 +58,9 @@ def test_the_metrics_of_many_jobs_add_up_to_their_results():
 def test_a_restore_has_stages():
     rig, metrics = Rig(), Metrics()
     rig.backup(volume())
-    rig.repo.restore("disk", SparseVolume(SIZE), overwrite=True, budget=BUDGET, observer=metrics)
+    rig.repo.restore(
+        "disk", SparseVolume(SIZE), overwrite=True, budget=own_budget(), observer=metrics
+    )
     seen = Exposed(metrics)
     got, opened, written = (
         seen.total("stage_bytes_total", stage=stage) for stage in ("get", "open", "write")

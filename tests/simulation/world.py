@@ -23,7 +23,6 @@ from tests.simulation.patches import deterministic
 from tests.support.volumes import PAGE
 
 HOUR = 3600.0
-_BUDGET = Budget(cpus=1, memory=128 << 20)
 _REFUSALS = {
     "backup": ("took this backup for dead", "dropped this backup's checkpoint", "got in the way"),
     "prune": ("got in the way",),
@@ -92,7 +91,7 @@ class World(Machine):
     def backup(self, name, *states, tracks=True, **options):
         def work():
             source = Disks(name, states, self.history, tracks=tracks)
-            return self.repository.backup(source, tags=process.label, budget=_BUDGET, **options)
+            return self.repository.backup(source, tags=process.label, budget=_budget(), **options)
 
         process = self._process("backup", work)
         process.pages, process.checkpoint = [pages_of(state) for state in states], None
@@ -104,7 +103,7 @@ class World(Machine):
         return self.backup(name, *states, **options).finish().result.snapshot.id
 
     def prune(self, **options):
-        options = {"grace": 0, "max_unused": 0, "budget": _BUDGET} | options
+        options = {"grace": 0, "max_unused": 0, "budget": _budget()} | options
         return self._process("prune", lambda: self.repository.prune(**options)).start()
 
     def forget(self, snapshot):
@@ -123,7 +122,7 @@ class World(Machine):
         def work():
             targets = [Target(SIZE) for _ in self._pages(snapshot)]
             for number, target in enumerate(targets):
-                options = {"member": f"disk{number}", "overwrite": True, "budget": _BUDGET}
+                options = {"member": f"disk{number}", "overwrite": True, "budget": _budget()}
                 self.repository.restore(snapshot, target, **options)
             return [target.content()[1] for target in targets]
 
@@ -133,11 +132,11 @@ class World(Machine):
         return self._process("snapshots", self.repository.snapshots).start()
 
     def verify(self):
-        work = functools.partial(self.repository.verify, read_data=True, budget=_BUDGET)
+        work = functools.partial(self.repository.verify, read_data=True, budget=_budget())
         return self._process("verify", work).start()
 
     def repair(self):
-        work = functools.partial(self.repository.repair, sources=donor(), budget=_BUDGET)
+        work = functools.partial(self.repository.repair, sources=donor(), budget=_budget())
         return self._process("repair", work).start()
 
     def rot(self, name):
@@ -341,3 +340,8 @@ class World(Machine):
         elif kind == "prune":
             self.reach("prune left waiting", bool(result.waiting_for))
             self.reach("snapshot left in grace", bool(result.snapshots_in_grace))
+
+
+def _budget():
+    """Each job has its own, as separate processes do."""
+    return Budget(cpus=1, memory=128 << 20)

@@ -13,15 +13,12 @@ from tests.support.stores import FaultyStore, MemoryStore
 from tests.support.volumes import PAGE, PlainSource, SparseVolume
 
 BLOCK = PAGE
-BUDGET = Budget(cpus=2, memory=256 << 20)
+NO_RETRIES = RetryPolicy(faults=0, throttling=0)
 
 
 def own_budget():
     """Tests start jobs inside others, which on one `Budget` would wait for each other."""
-    return Budget(cpus=BUDGET.cpus, memory=BUDGET.memory)
-
-
-NO_RETRIES = RetryPolicy(faults=0, throttling=0)
+    return Budget(cpus=2, memory=256 << 20)
 
 
 def new_secret():

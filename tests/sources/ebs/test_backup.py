@@ -15,7 +15,7 @@ from blockhaul.volumes.source import Request
 from tests.sources.contract import tracking
 from tests.support import ebs
 from tests.support.ebs import BLOCK, NO_VOLUME, PER_GIB, ApiError, invalid
-from tests.support.rig import BUDGET, Rig
+from tests.support.rig import Rig, own_budget
 from tests.support.volumes import SparseVolume, noise
 
 GET, LIST, CHANGED = "GetSnapshotBlock", "ListSnapshotBlocks", "ListChangedBlocks"
@@ -28,7 +28,7 @@ def blocks(*indexes, seed=0):
 
 def back_up(rig, snapshot, locator=None, **options):
     """And check the backup against the snapshot."""
-    result = rig.repo.backup(locator or snapshot.locator, budget=BUDGET, **options)
+    result = rig.repo.backup(locator or snapshot.locator, budget=own_budget(), **options)
     writes = {index * BLOCK: data for index, data in snapshot.blocks.items()}
     assert rig.restored(result.snapshot) == SparseVolume(snapshot.gibibytes * GIB, writes).content()
     return result
