@@ -64,7 +64,7 @@ def test_a_name_whose_backup_failed_loses_no_snapshot(run, cli):
         Path(name).write_bytes(b"data")
         cli("backup", name), cli("backup", name)
     Path("b.img").unlink()
-    Path("b.img").mkdir()
+    os.mkfifo("b.img")
     write('each = ["*.img", "none*"]\nretention = { keep-last = 1 }')
     done = run("--json")
     assert (done.status, done.json["status"]) == (1, 1)

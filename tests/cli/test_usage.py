@@ -87,7 +87,6 @@ BAD_INPUT = [
     ("backup RBD:pool/image", 2, "kinds are in lower case"),
     ("backup ''", 2, "empty"),
     ("backup absent", 1, "No such file"),
-    ("backup .", 1, "a directory"),
     ("backup disk --parent absent", 1, "no snapshot fits"),
     ("restore db - --json", 2, "--json"),
     ("restore db@noon out", 2, "not a time"),

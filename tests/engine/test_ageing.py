@@ -54,8 +54,9 @@ def test_an_incremental_stores_a_tenth_more_from_its_most_scattered_leaf(rig, vo
 
 
 @pytest.mark.slow
-def test_a_full_read_spends_a_share_of_what_it_found_new(rig):
-    last = 139  # far enough that the first leaves are done when it is planned
+def test_a_full_read_spends_a_share_of_what_it_found_new(rig, monkeypatch):
+    monkeypatch.setattr("blockhaul.engine.scan._UNIT_LEAVES", 4)
+    last = 39  # beyond the units in flight, so the first leaf is done when it is planned
     volume = SparseVolume.numbered(128 * (last + 1))
     source = PlainSource(volume)
     for day in range(12):

@@ -158,8 +158,8 @@ def test_eight_backups_run_into_one_repository_at_once(rig):
     volumes = [SparseVolume.numbered(150) for _ in range(8)]
     for number, volume in enumerate(volumes):
         volume.write(noise(BLOCK, number), number * BLOCK)
-    together = threading.Barrier(8, timeout=60)
-    rig.store.before = lambda verb, name: name.startswith("leases/") and together.wait()
+    meet = threading.Barrier(8, timeout=60).wait
+    rig.store.before = lambda verb, name: name.startswith("snapshots/") and verb == "put" and meet()
     with ThreadPoolExecutor(8) as pool:
         for _ in range(2):
             results = list(pool.map(rig.backup, volumes, "aaaabbcd"))
