@@ -64,7 +64,7 @@ def crash_among_prunes(rig, what, after):
     with contextlib.suppress(StoreError):
         save(rig, what, checkpoint_every=0)
     rig.store.before = rig.store.after = lambda verb, name: None
-    other.prune(**ALL, dead_after=0)
+    other.prune(max_unused=0, dead_after=0)  # without grace it would drop the checkpoint
     return is_dead
 
 

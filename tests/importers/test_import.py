@@ -197,12 +197,12 @@ def test_options_that_do_not_fit_are_wrong_usage(bare, options):
 
 
 @slow
-def test_a_volume_larger_than_the_cache_is_fetched_about_once(cli, made):
+def test_a_volume_larger_than_the_cache_is_fetched_once(cli, made):
     made.add(
         made.file(b"", *(b"%03d" % n + A[: 700_000 + 9000 * n] for n in range(80))), is_volume=True
     )
-    assert cli(*IMPORT).status == 0
-    assert len(made.fetched) <= 84  # a piece between two workers' parts may come twice
+    assert cli(*IMPORT, "--cpus", "1").status == 0
+    assert len(made.fetched) == 80
 
 
 def test_a_file_whose_time_alone_has_changed_is_not_read_again(cli, made):
