@@ -107,17 +107,17 @@ class Workloads:
 
     def __init__(self, directory: Path, scale: float) -> None:
         self._directory = directory
-        self._scale = scale
+        self.scale = scale
         directory.mkdir(parents=True, exist_ok=True)
 
     def scaled(self, size: int, unit: int = RUN) -> int:
-        return max(1, round(size * self._scale / unit)) * unit
+        return max(1, round(size * self.scale / unit)) * unit
 
     def random(self) -> Path:
         return self._kept("random", lambda path: dense(path, self.scaled(2 * GIB)))
 
     def usr(self) -> Path:
-        return self._kept("usr", lambda path: ext4_image(path, self._scale))
+        return self._kept("usr", lambda path: ext4_image(path, self.scale))
 
     def sparse(self) -> Path:
         size, data = self.scaled(TIB), self.scaled(2 * GIB)
@@ -136,7 +136,7 @@ class Workloads:
             raise UnavailableError(f"it needs {needed / GIB:.0f} GiB of free disk")
 
     def _kept(self, name: str, make: Callable[[Path], object]) -> Path:
-        path = self._directory / f"{name}-{self._scale:g}.img"
+        path = self._directory / f"{name}-{self.scale:g}.img"
         if not path.exists():
             partial = path.with_suffix(".partial")
             partial.unlink(missing_ok=True)
