@@ -105,7 +105,7 @@ def test_the_jobs_of_each_draw_on_the_same_limit(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
 def test_the_cpu_time_of_threads_and_children_is_paid_for(monkeypatch, processes):
-    monkeypatch.setattr(cpu_clock, "clock", cpu_clock._ThreadClock())
+    monkeypatch.setattr(cpu_clock, "clock", cpu_clock._ThreadClock(time.thread_time))
     monkeypatch.setattr("blockhaul.runtime.job.core_count", lambda: 8)
     rig, ledger = Rig(256 * KIB), Ledger(cpus=1.5, processes=processes)
     volume = SparseVolume.of(noise(4 * MIB).hex().encode())

@@ -213,7 +213,10 @@ class Job:
 
     def pace_cpu(self) -> None:
         """Pay for the CPU time used since the last call."""
-        self.pace("cpus", cpu_clock.clock.lap())
+        if self._rate("cpus"):
+            self.pace("cpus", cpu_clock.clock.lap())
+        else:
+            cpu_clock.clock.skip()
 
     def _rate(self, resource: Resource) -> float | None:
         if resource == "cpus":
