@@ -1,0 +1,1 @@
+"""Serving volumes as disks, over NBD and NVMe/TCP."""
