@@ -1,0 +1,5 @@
+"""An NBD server for disks."""
+
+from blockhaul.export.nbd.server import NbdServer
+
+__all__ = ["NbdServer"]
