@@ -64,6 +64,17 @@ class WritableVolume(Volume):
     def flush(self) -> None:
         """Return once all that was written is durable."""
 
+    def compare_and_write(self, expected: memoryview, data: memoryview, offset: int) -> bool:
+        """Write `data` if the range holds `expected`.
+
+        The caller keeps its own writers out. Storage that others share does this in one step.
+        """
+        found = bytearray(len(expected))
+        self.read_into(memoryview(found), offset)
+        if is_equal := found == expected:
+            self.write(data, offset)
+        return is_equal
+
 
 class ResizedVolume(Volume):
     """Another volume, cut short or continued with zeros."""
