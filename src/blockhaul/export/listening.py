@@ -166,9 +166,14 @@ class Buffers:
         self._free: dict[int, list[memoryview]] = {}
         self._lock = threading.Lock()
 
+    @staticmethod
+    def cost(size: int) -> int:
+        """The memory behind a buffer of that size."""
+        return max(4 * KIB, 1 << (size - 1).bit_length())
+
     def take(self, size: int) -> memoryview:
         """Exactly `size` bytes, which may hold what another connection left there."""
-        whole_size = max(4 * KIB, 1 << (size - 1).bit_length())
+        whole_size = self.cost(size)
         whole = None
         with self._lock:
             if free := self._free.get(whole_size):

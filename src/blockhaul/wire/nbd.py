@@ -34,6 +34,7 @@ _OPTION_REPLY_MAGIC = 0x3E889045565A9
 _REQUEST_MAGIC = 0x25609513
 _SIMPLE_MAGIC, _CHUNK_MAGIC = 0x67446698, 0x668E33EF
 _CHUNK_DONE = 1
+_DATA_HEADER = struct.Struct(">IHHQIQ")
 
 
 class ProtocolError(BlockhaulError):
@@ -48,24 +49,30 @@ class HandshakeFlag(IntFlag):
 class Option(IntEnum):
     EXPORT_NAME = 1
     ABORT = 2
+    LIST = 3
     STARTTLS = 5
+    INFO = 6
     GO = 7
     STRUCTURED_REPLY = 8
+    LIST_META_CONTEXT = 9
     SET_META_CONTEXT = 10
 
 
 class Reply(IntEnum):
     ACK = 1
+    SERVER = 2
     INFO = 3
     META_CONTEXT = 4
     UNSUPPORTED = 1 << 31 | 1
     POLICY = 1 << 31 | 2
+    INVALID = 1 << 31 | 3
     TLS_REQUIRED = 1 << 31 | 5
     UNKNOWN_EXPORT = 1 << 31 | 6
 
 
 class Info(IntEnum):
     EXPORT = 0
+    NAME = 1
     BLOCK_SIZE = 3
 
 
@@ -73,6 +80,8 @@ class ExportFlag(IntFlag):
     HAS_FLAGS = 1
     READ_ONLY = 1 << 1
     FLUSH = 1 << 2
+    FUA = 1 << 3
+    TRIM = 1 << 5
     WRITE_ZEROES = 1 << 6
     MULTI_CONN = 1 << 8
 
@@ -82,8 +91,15 @@ class Command(IntEnum):
     WRITE = 1
     DISCONNECT = 2
     FLUSH = 3
+    TRIM = 4
     WRITE_ZEROES = 6
     BLOCK_STATUS = 7
+
+
+class CommandFlag(IntEnum):  # testing an IntFlag is slow
+    FUA = 1
+    NO_HOLE = 1 << 1
+    ONE_EXTENT = 1 << 3
 
 
 class ChunkType(IntEnum):
@@ -108,7 +124,7 @@ def readable(text: Bytes) -> str:
     )
 
 
-def _string(text: str) -> bytes:
+def encode_string(text: str) -> bytes:
     data = text.encode()
     return len(data).to_bytes(4) + data
 
@@ -165,11 +181,11 @@ class OptionReply(NamedTuple):
 
 
 def encode_go(export: str, wanted: Sequence[Info]) -> bytes:
-    return _string(export) + struct.pack(f">H{len(wanted)}H", len(wanted), *wanted)
+    return encode_string(export) + struct.pack(f">H{len(wanted)}H", len(wanted), *wanted)
 
 
 def encode_context_query(export: str, names: Sequence[str]) -> bytes:
-    return _string(export) + len(names).to_bytes(4) + b"".join(map(_string, names))
+    return encode_string(export) + len(names).to_bytes(4) + b"".join(map(encode_string, names))
 
 
 class Context(NamedTuple):
@@ -275,6 +291,11 @@ class Chunk(NamedTuple):
         if magic != _CHUNK_MAGIC:
             raise ProtocolError("sent a chunk with the wrong magic number")
         return cls(bool(flags & _CHUNK_DONE), kind, cookie, length)
+
+
+def data_header(done: bool, cookie: int, offset: int, length: int) -> bytes:
+    """All of a data chunk but the data."""
+    return _DATA_HEADER.pack(_CHUNK_MAGIC, done, ChunkType.DATA, cookie, 8 + length, offset)
 
 
 class Failure(NamedTuple):
