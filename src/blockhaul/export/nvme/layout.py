@@ -1,0 +1,99 @@
+"""The TOML file of subsystems and namespaces. It is checked whole before any source is opened."""
+
+import os
+import tomllib
+from typing import Annotated
+from uuid import UUID
+
+import msgspec
+
+from blockhaul.export.nvme.subsystems import check_names, check_namespaces, check_nqn
+from blockhaul.runtime.buffers import MIB
+from blockhaul.runtime.errors import UsageError
+from blockhaul.runtime.text import path_text
+
+_Text = Annotated[str, msgspec.Meta(min_length=1)]
+
+
+class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="kebab"):
+    pass
+
+
+class NamespaceEntry(_Table, frozen=True, rename="kebab"):
+    """The first keys are as on the command line."""
+
+    source: _Text
+    member: _Text | None = None
+    writable: bool = False
+    overlay: _Text | None = None
+    restore_to: _Text | None = None
+    nsid: int = -1
+    """Where the file gives none, `read_layout` puts in the namespace's position."""
+    block_size: int = 512
+    uuid: UUID | None = None
+
+
+class SubsystemEntry(_Table, frozen=True):
+    nqn: str
+    namespaces: tuple[NamespaceEntry, ...] = ()
+    hosts: tuple[str, ...] = ()
+
+
+class _Layout(_Table, frozen=True):
+    subsystems: tuple[SubsystemEntry, ...] = ()
+
+
+def read_layout(path: str | os.PathLike[str]) -> tuple[SubsystemEntry, ...]:
+    label = path_text(path)
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MIB + 1)
+        if len(content) > MIB:
+            raise UsageError("it is larger than 1 MiB; give the file of subsystems")
+        return _parse(content.decode("utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"cannot read {label}: {error.strerror}; check the path") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{label} is not UTF-8 text; save it as that") from None
+    except UsageError as error:
+        raise UsageError(f"{label}: {error}") from None
+
+
+def _parse(text: str) -> tuple[SubsystemEntry, ...]:
+    try:
+        document = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"it is not valid TOML: {error}; text needs quotes") from None
+    try:
+        layout = msgspec.convert(document, _Layout)
+    except msgspec.ValidationError as error:
+        problem = str(error).replace("`$.", "`").replace("`object`", "`table`")
+        raise UsageError(f"{repr(problem)[1:-1]:.200}; {_KEYS}") from None
+    if not layout.subsystems:
+        raise UsageError(f"it has no subsystem; {_KEYS}")
+    check_names([subsystem.nqn for subsystem in layout.subsystems])
+    return tuple(map(_checked, layout.subsystems, document["subsystems"]))
+
+
+def _checked(subsystem: SubsystemEntry, table: dict[str, list[dict[str, int]]]) -> SubsystemEntry:
+    if "hosts" in table and not subsystem.hosts:
+        raise UsageError(f"{subsystem.nqn} has no hosts; list some, or drop the key to admit all")
+    for host in subsystem.hosts:
+        check_nqn(host)
+    namespaces = tuple(
+        msgspec.structs.replace(entry, nsid=table["namespaces"][index].get("nsid", index + 1))
+        for index, entry in enumerate(subsystem.namespaces)
+    )
+    for entry in namespaces:
+        if any("\0" in text for text in msgspec.structs.astuple(entry) if isinstance(text, str)):
+            raise UsageError(f"namespace {entry.nsid} of {subsystem.nqn} holds a NUL; remove it")
+    check_namespaces(
+        subsystem.nqn, [each.nsid for each in namespaces], (each.block_size for each in namespaces)
+    )
+    return msgspec.structs.replace(subsystem, namespaces=namespaces)
+
+
+_KEYS = (
+    f"each [[subsystems]] takes {', '.join(SubsystemEntry.__struct_encode_fields__)}, and each "
+    f"[[subsystems.namespaces]] takes {', '.join(NamespaceEntry.__struct_encode_fields__)}"
+)
