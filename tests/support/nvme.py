@@ -92,7 +92,9 @@ def pdu(kind, body, data=b"", *, digests=0, flags=0, padding=0):
 
 
 def data_pdu(cid, tag, offset, data, *, last=True, **options):
-    return pdu(6, struct.pack("<HHII4x", cid, tag, offset, len(data)), data, flags=4 * last, **options)
+    return pdu(
+        6, struct.pack("<HHII4x", cid, tag, offset, len(data)), data, flags=4 * last, **options
+    )
 
 
 def blocks(first, count, flags=0):

@@ -104,7 +104,11 @@ class Controllers:
         if controller.host != connect.host:
             raise ConnectField.HOST.refusal()
         most = 0 if controller.is_discovery else commands.MAX_IO_QUEUES
-        if not controller.is_enabled or connect.queue > most or connect.queue in controller.io_queues:
+        if (
+            not controller.is_enabled
+            or connect.queue > most
+            or connect.queue in controller.io_queues
+        ):
             raise ConnectField.QUEUE.refusal()
         controller.io_queues[connect.queue] = link
         return controller

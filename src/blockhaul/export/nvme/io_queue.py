@@ -127,7 +127,9 @@ class IoQueue:
     def _pair_up(self, task: _Task, second: Request) -> None:
         self._unpaired, task.second = None, second
         one, other = task.request.command, second.command
-        if any(getattr(one, f) != getattr(other, f) for f in ("nsid", "first_block", "block_count")):
+        if any(
+            getattr(one, f) != getattr(other, f) for f in ("nsid", "first_block", "block_count")
+        ):
             task.request.fail(Status.INVALID_FIELD)
         if not task.request.status:
             self._fetch(task, second, self._check(second).transfer)

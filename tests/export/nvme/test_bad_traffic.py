@@ -1,0 +1,255 @@
+"""Malformed, oversized and stalled traffic ends its own connection, within bounded memory."""
+
+import contextlib
+import random
+import socket
+import struct
+
+import pytest
+
+from blockhaul.export.listening import Buffers
+from blockhaul.runtime.buffers import KIB, MIB
+from blockhaul.wire.nvme.inbound import Inbound
+from blockhaul.wire.nvme.pdus import ProtocolError
+from tests.export.nvme.rig import MemoryDisk, ending_of, eventually
+from tests.support import nvme
+from tests.support.nvme import COMPARE, DATASET, FLUSH, READ, WRITE, blocks, data_pdu, entry, pdu
+
+BLOCK = b"b" * 512
+BAD_FIELD, SEQUENCE, HEADER_DIGEST, OUT_OF_RANGE, DATA_LIMIT, UNSUPPORTED = range(1, 7)
+
+
+def plain_socket(address):
+    host, port = address.split(":")
+    return socket.create_connection((host, int(port)), 20)
+
+
+def rest_of(client):
+    received = b""
+    with contextlib.suppress(ConnectionError):
+        while part := client.recv(MIB):
+            received += part
+    return received
+
+
+def common(kind, header_length, data_offset, length, flags=0):
+    return struct.pack("<BBBBI", kind, flags, header_length, data_offset, length)
+
+
+@pytest.mark.parametrize(
+    ("sent", "fault"),
+    [
+        (b"GET / HTTP/1.1\r\n\r\n", SEQUENCE),
+        (common(0, 128, 0, 2**32 - 1), BAD_FIELD),
+        (common(0, 128, 0, 128) + b"\1" + bytes(119), UNSUPPORTED),
+        (nvme.greeting(alignment=32), BAD_FIELD),
+    ],
+)
+def test_a_bad_greeting_is_told_its_fault(address, sent, fault):
+    with plain_socket(address) as client:
+        client.sendall(sent)
+        answer = rest_of(client)
+    assert struct.unpack_from("<BxBxIH", answer) == (3, 24, len(answer), fault)
+    assert sent.startswith(answer[24:])
+
+
+@pytest.mark.parametrize(
+    ("sent", "ending"),
+    [
+        (lambda c: nvme.greeting(), (SEQUENCE, 0)),
+        (lambda c: common(5, 24, 0, 24), (BAD_FIELD, 0)),
+        (lambda c: common(4, 24, 0, 72), (BAD_FIELD, 2)),
+        (lambda c: common(4, 72, 0, 76, flags=1), (BAD_FIELD, 1)),
+        (lambda c: common(4, 72, 0, 71), (BAD_FIELD, 4)),
+        (lambda c: common(4, 72, 8, 600) + bytes(64), (BAD_FIELD, 3)),
+        (lambda c: common(4, 72, 200, 100) + bytes(64), (BAD_FIELD, 4)),
+        (lambda c: common(4, 72, 72, 2**32 - 1), (DATA_LIMIT, 0)),
+        (lambda c: common(4, 72, 72, 73 + 16 * KIB) + bytes(64), (DATA_LIMIT, 0)),
+        (lambda c: pdu(4, entry(FLUSH, c.cid, 1)), (SEQUENCE, 0)),
+        (lambda c: data_pdu(c.cid, c.tag ^ 1, 0, BLOCK), (BAD_FIELD, 10)),
+        (lambda c: data_pdu(c.cid ^ 1, c.tag, 0, BLOCK), (BAD_FIELD, 8)),
+        (lambda c: pdu(6, struct.pack("<HHII4x", c.cid, c.tag, 0, 4), BLOCK), (BAD_FIELD, 16)),
+        (lambda c: data_pdu(c.cid, c.tag, 0, BLOCK), (BAD_FIELD, 1)),
+        (lambda c: data_pdu(c.cid, c.tag, 512, BLOCK), (OUT_OF_RANGE, 0)),
+        (lambda c: data_pdu(c.cid, c.tag, 0, BLOCK * 3), (OUT_OF_RANGE, 0)),
+    ],
+)
+def test_a_malformed_pdu_ends_that_connection_alone(host, queue, disk, warnings, sent, ending):
+    other = host.io_queue()
+    queue.wait_until_asked(call := queue.start_write(0, BLOCK * 2, withhold=True))
+    queue.socket.sendall(sent(call))
+    error = ending_of(queue)
+    assert (error.fault, error.detail) == ending
+    assert (other.read(0), disk.calls) == (bytes(512), ["read"])
+    eventually(lambda: warnings)
+    assert warnings[0].startswith("dropped 127.0.0.1:")
+
+
+def test_a_header_with_a_wrong_digest_ends_the_connection(connect, address, disk):
+    queue = connect(address, digests=1).io_queue()
+    capsule = bytearray(queue.prepare(WRITE, blocks(0, 1), out=BLOCK)[1])
+    capsule[48] ^= 1
+    queue.socket.sendall(capsule)
+    assert (ending_of(queue).fault, disk.calls) == (HEADER_DIGEST, [])
+
+
+def test_a_host_that_reports_a_fault_is_let_go(queue, warnings):
+    queue.socket.sendall(pdu(2, bytes(16)))
+    assert not isinstance(ending_of(queue), nvme.TerminatedError)
+    assert "see that host's log" in warnings[0]
+
+
+def test_more_commands_than_a_queue_holds_end_the_connection(queue):
+    capsules = [queue.prepare(WRITE, blocks(0, 1), out=BLOCK, withhold=True)[1] for _ in range(130)]
+    queue.socket.sendall(b"".join(capsules))
+    assert ending_of(queue).fault == SEQUENCE
+
+
+@pytest.mark.parametrize(
+    ("stall", "reason"),
+    [
+        (lambda queue: queue.socket.sendall(common(4, 72, 0, 72)), "finish a message"),
+        (lambda queue: queue.start_write(0, BLOCK, withhold=True), "send a command's data"),
+        (
+            lambda queue: [queue.start(READ, blocks(0, 2048), length=MIB) for _ in range(100)],
+            "take its data",
+        ),
+    ],
+)
+@pytest.mark.parametrize("is_instant", [False, True])
+@pytest.mark.slow
+def test_a_stalled_host_is_dropped_and_an_idle_one_is_not(
+    serve, connect, warnings, stall, reason, is_instant
+):
+    host = connect(serve(MemoryDisk(is_instant=is_instant), timeout=1))
+    idle = host.io_queue()
+    stall(host.io_queue())
+    assert idle.read(0, 2048) == bytes(MIB)
+    eventually(lambda: warnings)
+    assert f"did not {reason} within 1 s" in warnings[0]
+    assert idle.read(0) == bytes(512)
+
+
+@pytest.mark.parametrize("sent", [b"", nvme.greeting()[:50], nvme.greeting()])
+def test_a_connection_that_never_connects_is_dropped(serve, disk, warnings, sent):
+    with plain_socket(serve(disk, timeout=0.05)) as client:
+        client.sendall(sent)
+        rest_of(client)
+    eventually(lambda: warnings)
+    assert "within 0.05 s" in warnings[0]
+
+
+def test_a_full_queue_of_large_commands_holds_8_mib(host, queue, disk, monkeypatch):
+    other, taken, take = host.io_queue(), [], Buffers.take
+    monkeypatch.setattr(Buffers, "take", lambda pool, size: taken.append(size) or take(pool, size))
+    data = bytes(MIB)
+    for _ in range(120):
+        queue.start_write(0, data, withhold=True)
+    queue.flush()  # small commands do not wait for room
+    assert sum(taken) == 8 * MIB
+    other.write(0, data)
+
+
+def io_traffic(digests):
+    """A session that has each kind of PDU and command."""
+
+    def capsule(opcode, cid, words, data=b"", **fields):
+        fields = {"length": len(data), "sgl": 1 if data else 0x5A, **fields}
+        return pdu(4, entry(opcode, cid, 1, words, **fields), data, digests=digests)
+
+    return [
+        capsule(WRITE, 1, blocks(0, 1), BLOCK),
+        capsule(WRITE, 2, blocks(1, 2), length=1024),
+        capsule(COMPARE, 3, blocks(0, 1), BLOCK, fuse=1),
+        data_pdu(2, 2, 0, BLOCK, last=False, digests=digests, padding=8),
+        capsule(WRITE, 4, blocks(0, 1), BLOCK, fuse=2),
+        data_pdu(2, 2, 512, BLOCK, digests=digests),
+        capsule(READ, 5, blocks(0, 64), length=32 * KIB),
+        capsule(DATASET, 6, (0, 4), struct.pack("<IIQ", 0, 1, 5)),
+        capsule(nvme.WRITE_ZEROES, 7, blocks(3, 3)),
+        capsule(FLUSH, 8, ()),
+    ]
+
+
+def admin_traffic(digests):
+    commands = [
+        entry(nvme.IDENTIFY, 1, 1, (0,), length=4096),
+        entry(nvme.GET_LOG, 2, 0, (0x7F_0002,), length=512),
+        entry(nvme.SET_FEATURES, 3, 0, (7, 0x1_0001)),
+        entry(nvme.GET_FEATURES, 4, 0, (6,)),
+        entry(nvme.EVENT_REQUEST, 5),
+        entry(nvme.FABRICS, 6, 4, (0, nvme.CSTS)),
+        entry(nvme.FABRICS, 7, 0, (0, nvme.CC, nvme.ENABLED | 1 << 14)),
+        entry(nvme.FABRICS, 8, 0, (0, nvme.CC, 0)),
+    ]
+    return [pdu(4, command, digests=digests) for command in commands]
+
+
+def mutated(rng, pdus):
+    pdus = [bytearray(each) for each in pdus]
+    for _ in range(rng.randint(1, 4)):
+        victim = rng.choice(pdus)
+        at = rng.randrange(min(len(victim), 76) or 1)
+        match rng.randrange(8):
+            case 0:
+                pdus.insert(rng.randrange(len(pdus)), victim.copy())
+            case 1:
+                rng.shuffle(pdus)
+            case 2:
+                del victim[at:]
+            case 3:
+                victim[at : at + 4] = b"\xff" * 4
+            case _:
+                victim[at : at + 1] = [rng.choice([0, 1, 2, 4, 0x7F, rng.randrange(256)])]
+    return b"".join(pdus)
+
+
+def decode(stream):
+    """How many PDUs the decoder accepts, and whether it then refuses one."""
+    inbound, position, count = Inbound(), 0, 0
+    steps = inbound.greeting()
+    while True:
+        try:
+            buffer = next(steps)
+        except StopIteration:
+            if not count:
+                inbound.ask_for(2, memoryview(bytearray(1024)))
+            steps, count = inbound.next_pdu(), count + 1
+            continue
+        except ProtocolError as error:
+            assert len(error.encode()) <= 152
+            return count, True
+        except EOFError:
+            return count, True
+        assert 0 < len(buffer) <= 16 * KIB
+        if position + len(buffer) > len(stream):
+            return count, False
+        buffer[:] = stream[position : (position := position + len(buffer))]
+
+
+@pytest.mark.parametrize("digests", range(4))
+def test_the_decoder_accepts_or_refuses_whatever_it_is_fed(digests):
+    rng, session = random.Random(digests), [nvme.greeting(digests), *io_traffic(digests)]
+    assert decode(b"".join(session)) == (len(session), False)
+    outcomes = {decode(mutated(rng, session)) for _ in range(1000)}
+    assert outcomes >= {(count, True) for count in range(len(session))}
+
+
+@pytest.mark.parametrize("rounds", [60, pytest.param(1500, marks=pytest.mark.slow)])
+def test_mutated_sessions_never_upset_the_target(serve, connect, warnings, monkeypatch, rounds):
+    monkeypatch.setattr("blockhaul.export.listening._WARNINGS_A_MINUTE", rounds + 1)
+    rng, address = random.Random(rounds), serve(MemoryDisk(bytes(64 * KIB)))
+    witness = connect(address).io_queue()
+    for _ in range(rounds):
+        digests = rng.choice([0, 0, 2, 3])
+        with contextlib.closing(connect(address, digests=digests)) as host:
+            is_io = rng.random() < 0.6
+            client = (host.io_queue() if is_io else host.admin).socket
+            with contextlib.suppress(OSError):  # it may have closed already
+                client.sendall(mutated(rng, (io_traffic if is_io else admin_traffic)(digests)))
+                client.shutdown(socket.SHUT_WR)
+            rest_of(client)
+    witness.write(100, BLOCK)
+    assert witness.read(100) == BLOCK
+    assert len(warnings) > rounds // 10
+    assert [each for each in warnings if ": it " not in each and "host's log" not in each] == []
