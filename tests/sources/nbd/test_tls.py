@@ -15,8 +15,8 @@ from tests.support.volumes import PlainSource, SparseVolume, noise
 pytestmark = pytest.mark.slow
 
 
-def make_certificates(folder):
-    """An authority, a server called `storage` and a client, under the names that QEMU uses."""
+def make_certificates(folder, host="storage"):
+    """An authority, a server called `host` and a client, under the names that QEMU uses."""
     folder.mkdir()
     keys = {role: ec.generate_private_key(ec.SECP256R1()) for role in ("ca", "server", "client")}
     names = {role: x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, role)]) for role in keys}
@@ -31,7 +31,7 @@ def make_certificates(folder):
             (x509.BasicConstraints(is_ca, None), True),
             (x509.KeyUsage(True, False, True, False, False, is_ca, is_ca, False, False), True),
             (x509.ExtendedKeyUsage(purposes), False),
-            (x509.SubjectAlternativeName([x509.DNSName("storage")]), False),
+            (x509.SubjectAlternativeName([x509.DNSName(host)]), False),
             (x509.SubjectKeyIdentifier.from_public_key(public), False),
             (x509.AuthorityKeyIdentifier.from_issuer_public_key(keys["ca"].public_key()), False),
         ]:

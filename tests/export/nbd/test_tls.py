@@ -1,0 +1,128 @@
+import contextlib
+import datetime
+import ssl
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+
+from blockhaul import UsageError
+from blockhaul.runtime.buffers import KIB, MIB
+from tests.export.nbd.rig import (
+    ACK,
+    EXPORT_NAME,
+    GO,
+    INFO,
+    INVALID,
+    LIST,
+    READ,
+    STARTTLS,
+    STRUCTURED,
+    TLS_REQUIRED,
+    WRITE,
+    MemoryDisk,
+    export,
+    option,
+    request,
+)
+from tests.sources.nbd.test_tls import make_certificates
+from tests.support.volumes import noise
+
+
+@pytest.fixture
+def pki(tmp_path):
+    return make_certificates(tmp_path / "pki")
+
+
+def secured(rig, pki, own, version=ssl.TLSVersion.TLSv1_3):
+    context = ssl.create_default_context(cafile=pki / "ca-cert.pem")
+    context.maximum_version = version
+    if own:
+        context.load_cert_chain(own / "client-cert.pem", own / "client-key.pem")
+    client = rig.dial().greet()
+    assert client.verdict(STARTTLS) == ACK
+    client.socket = context.wrap_socket(client.socket, server_hostname="storage")
+    return client
+
+
+@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
+def test_a_client_with_a_certificate_is_served(rig, pki, version):
+    assert rig.serve(MemoryDisk(MIB), tls=pki).uri.startswith("nbds://127.0.0.1:")
+    client = secured(rig, pki, pki, version)
+    assert client.verdict(STARTTLS) == INVALID
+    assert not client.go().call(WRITE, 0, data=noise(MIB)).error
+    assert client.read(0, MIB) == noise(MIB)
+
+
+def test_nothing_is_told_without_tls(rig, pki):
+    rig.serve(MemoryDisk(KIB), tls=pki)
+    client = rig.dial().greet()
+    for asked in [(LIST,), (STRUCTURED,), (INFO, export()), (GO, export("other")), (GO, export())]:
+        assert [kind for kind, _ in client.option(*asked)] == [TLS_REQUIRED]
+    client.send(option(EXPORT_NAME))
+    assert client.rest() == b""
+    rig.warned("without TLS")
+
+
+def test_plain_text_that_follows_starttls_is_not_obeyed(rig, pki):
+    rig.serve(disk := MemoryDisk(KIB), tls=pki)
+    client = rig.dial().greet()
+    client.send(option(STARTTLS) + option(GO, export()) + request(READ, 0, 1))
+    client.rest()
+    rig.warned("failed at TLS")
+    assert not disk.calls
+
+
+def revoke_client(pki):
+    authority, client = (
+        x509.load_pem_x509_certificate((pki / f"{role}-cert.pem").read_bytes())
+        for role in ("ca", "client")
+    )
+    key = serialization.load_pem_private_key((pki / "ca-key.pem").read_bytes(), None)
+    now, hour = datetime.datetime.now(datetime.UTC), datetime.timedelta(hours=1)
+    entry = x509.RevokedCertificateBuilder(client.serial_number, now - hour).build()
+    builder = x509.CertificateRevocationListBuilder(authority.subject, now - hour, now + hour)
+    revoked = builder.add_revoked_certificate(entry).sign(key, hashes.SHA256())
+    (pki / "ca-crl.pem").write_bytes(revoked.public_bytes(serialization.Encoding.PEM))
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [("none", "DID_NOT_RETURN"), ("foreign", "failed at TLS"), ("revoked", "certificate revoked")],
+)
+def test_a_client_without_a_good_certificate_is_dropped(rig, pki, tmp_path, kind, words):
+    own = {"none": None, "foreign": make_certificates(tmp_path / "other"), "revoked": pki}[kind]
+    if kind == "revoked":
+        revoke_client(pki)
+    rig.serve(MemoryDisk(KIB), tls=pki)
+    with pytest.raises((ssl.SSLError, ConnectionError)):
+        secured(rig, pki, own).go()
+    rig.warned(words)
+
+
+def test_stalls_under_tls_are_dropped(rig, pki):
+    rig.serve(MemoryDisk(64 * MIB), tls=pki, timeout=0.5)
+    bystander = secured(rig, pki, pki).go()
+    (silent := rig.dial().greet()).option(STARTTLS)
+    secured(rig, pki, pki).go().send(request(READ, 0, 32 * MIB) * 4)
+    (halfway := secured(rig, pki, pki).go()).send(request(WRITE, 0, 2) + b"x")
+    for client in (silent, halfway):
+        with contextlib.suppress(ssl.SSLEOFError):
+            assert client.rest() == b""
+    rig.warned("did not take a reply")
+    assert bystander.read(0, 1) == b"\0"
+
+
+def test_certificates_permit_an_address_beyond_loopback(rig, pki, withheld):
+    rig.serve(MemoryDisk(KIB), "192.0.2.1:10809", tls=pki)
+    assert withheld == [("192.0.2.1", 10809)]
+
+
+@pytest.mark.parametrize("name", ["ca-cert.pem", "ca-crl.pem", "server-cert.pem", "server-key.pem"])
+def test_a_bad_file_is_named_before_anything_is_bound(rig, pki, withheld, name):
+    (pki / name).write_text("not PEM")
+    with pytest.raises(UsageError, match=f"cannot load .*{name}"):
+        rig.serve(MemoryDisk(KIB), "192.0.2.1:10809", tls=pki)
+    with pytest.raises(UsageError, match="is empty"):
+        rig.serve(MemoryDisk(KIB), "192.0.2.1:10809", tls="")
+    assert not withheld
