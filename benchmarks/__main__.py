@@ -14,6 +14,7 @@ from pathlib import Path
 
 from benchmarks import (
     diagnosis,
+    exporting,
     limits,
     links,
     report,
@@ -60,6 +61,8 @@ SCENARIOS = {
     "dump": (trees.dump, targets.dump),
     "one-directory": (trees.one_directory, targets.one_directory),
     "file-requests": (trees.file_requests, targets.file_requests),
+    "export-snapshot": (exporting.export_snapshot, targets.export_snapshot),
+    "export-file": (exporting.export_file, targets.export_file),
     "sparse-20": (scenarios.sparse_20, targets.sparse),  # last: it takes the kept volumes' space
 }
 TOOLS = [tool.name for tool in (Blockhaul, Floor, Restic, Borg, Kopia, Cinder)]

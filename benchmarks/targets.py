@@ -245,3 +245,20 @@ def file_requests(m: Medians) -> Targets:
     for step in ("backup", "restore"):
         many, few = (m.value(case, step, US, "requests") for case in ("many files", "few files"))
         yield Target(f"{step}: requests for 512 times the files", _ratio(many, few), 1.5, False)
+
+
+def export_snapshot(m: Medians) -> Targets:
+    for case in dict.fromkeys(key.case for key in m):
+        for way in ("NBD", "NBD to a file"):
+            share = _ratio(m.value(case, "read", "restore"), m.value(case, "read", way), 100)
+            yield Target(f"{case}: speed of {way} against restore", share, 70, True, "%")
+
+
+def export_file(m: Medians) -> Targets:
+    for client, ours, other, limit in (
+        ("fio", "NBD", "qemu-nbd", 60),
+        ("Python", "NVMe/TCP", "NBD", 80),
+    ):
+        top, bottom = (m.value("1 MiB reads", client, tool, "figure") for tool in (ours, other))
+        what = f"1 MiB reads: speed of {ours} against {other}"
+        yield Target(what, _ratio(top, bottom, 100), limit, True, "%")
