@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from blockhaul.engine.files.problems import MAX_PROBLEMS, FileProblem
+from blockhaul.engine.files.tree_writer import DirectoryWriter
 from blockhaul.engine.image_mixups import refuse_volume_mixup
 from blockhaul.engine.restore import Destination, open_volume
 from blockhaul.engine.runs import runs_of
 from blockhaul.importers.catalog import Catalog
 from blockhaul.importers.results import OldRestoreResult
 from blockhaul.importers.source import fetch_pool, member_name
-from blockhaul.importers.to_directory import DirectoryWriter
 from blockhaul.importers.tree import ForeignTree
 from blockhaul.importers.volume import ForeignVolume
 from blockhaul.runtime.buffers import MIB, allocate, is_zero

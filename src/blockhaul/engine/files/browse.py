@@ -7,8 +7,9 @@ from typing import Literal
 
 from blockhaul.engine.files.selection import find
 from blockhaul.repository.listing_reader import ListingReader
-from blockhaul.repository.listings import Child, Entry
+from blockhaul.repository.listings import Child
 from blockhaul.trees.base import sort_key
+from blockhaul.trees.target import Described
 
 Kind = Literal["file", "directory", "symlink", "block device", "character device", "fifo", "socket"]
 _KINDS: dict[int, Kind] = {
@@ -41,7 +42,7 @@ class File:
 def list_files(listing: ListingReader, path: bytes, *, recursive: bool) -> Iterator[File]:
     """What a directory holds, or else the path itself."""
     if not stat.S_ISDIR((found := find(listing, path)).mode):
-        return iter([_described(found)])
+        return iter([described(found)])
     depth = path.count(b"/") + 1 if path else 0
 
     def has_a_name_here(child: Child, after: bytes) -> bool:
@@ -51,13 +52,13 @@ def list_files(listing: ListingReader, path: bytes, *, recursive: bool) -> Itera
 
     entries = listing.entries(path, None if recursive else has_a_name_here)
     return (
-        _described(entry)
+        described(entry)
         for entry in entries
         if entry.path != path and (recursive or entry.path.count(b"/") == depth)
     )
 
 
-def _described(entry: Entry) -> File:
+def described(entry: Described) -> File:
     kind = _KINDS.get(stat.S_IFMT(entry.mode), "file")
     owned = entry.mode, entry.uid, entry.gid
     return File(

@@ -1,6 +1,5 @@
 """Restoring a tree as a tar stream, and a stream as itself. Fetching runs ahead of the writing."""
 
-import os
 import stat
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
@@ -14,19 +13,12 @@ from blockhaul.runtime.buffers import MIB, Bytes, allocate, part_of
 from blockhaul.runtime.job import Job
 from blockhaul.runtime.pool import Pool
 from blockhaul.trees.base import shown
+from blockhaul.trees.tar import TAR_TYPES, tar_header
 from blockhaul.volumes.backend import Target
 from blockhaul.volumes.file import explained
 from blockhaul.volumes.throttled import ThrottledTarget
 
 _MOST_STEPS = 1024
-_TYPES = {
-    stat.S_IFREG: tarfile.REGTYPE,
-    stat.S_IFDIR: tarfile.DIRTYPE,
-    stat.S_IFLNK: tarfile.SYMTYPE,
-    stat.S_IFCHR: tarfile.CHRTYPE,
-    stat.S_IFBLK: tarfile.BLKTYPE,
-    stat.S_IFIFO: tarfile.FIFOTYPE,
-}
 
 _Step = bytes | tuple[bytes, list[Chunk]]
 """Bytes to pass on, or a path and some of its chunks."""
@@ -38,11 +30,11 @@ def write_tar(job: Job, selection: Selection, stream: BinaryIO) -> None:
     def steps() -> Iterator[_Step]:
         links = Links()
         for entry in selection.entries():
-            if stat.S_IFMT(entry.mode) not in _TYPES:
+            if stat.S_IFMT(entry.mode) not in TAR_TYPES:
                 job.warn(f"tar cannot hold the socket {shown(entry.path)}; restore to a directory")
                 continue
             first = links.first_name(entry)
-            yield _header(entry, first)
+            yield tar_header(entry, first)
             if first is None:
                 yield from _content(selection, entry)
                 yield bytes(-entry.size % tarfile.BLOCKSIZE)
@@ -145,23 +137,3 @@ def _groups(steps: Iterable[_Step]) -> Iterator[list[_Step]]:
         group.append(step)
         total += size
     yield group
-
-
-def _header(entry: Entry, first_name: bytes | None) -> bytes:
-    def text(raw: bytes) -> str:
-        return raw.decode(errors="surrogateescape")
-
-    info = tarfile.TarInfo(text(entry.path) or ".")
-    info.type = tarfile.LNKTYPE if first_name else _TYPES[stat.S_IFMT(entry.mode)]
-    info.linkname = text(first_name or entry.target)
-    info.size = 0 if first_name else entry.size
-    info.mode, info.uid, info.gid = stat.S_IMODE(entry.mode), entry.uid, entry.gid
-    info.devmajor, info.devminor = os.major(entry.device), os.minor(entry.device)
-    seconds, nanoseconds = divmod(abs(entry.mtime), 10**9)
-    info.mtime = entry.mtime // 10**9
-    headers = {"mtime": f"{'-' * (entry.mtime < 0)}{seconds}.{nanoseconds:09}"}
-    for name, value in entry.xattrs.items():
-        escaped = text(name).replace("%", "%25").replace("=", "%3D")
-        headers[f"SCHILY.xattr.{escaped}"] = text(value)
-    info.pax_headers = headers
-    return info.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")

@@ -44,7 +44,7 @@ class Selection:
         self._lock = threading.Lock()
         self.listing = ListingReader(NodeReader(run.repo), member, self._lose_node)
         self.reader = ChunkReader(run.repo, self._lose_blob)
-        self.paths = _outermost(map(tree_path, run.paths)) or [b""]
+        self.paths = outermost(map(tree_path, run.paths)) or [b""]
         for path in filter(None, self.paths):
             find(self.listing, path)
 
@@ -95,7 +95,7 @@ class Selection:
         self._run.salvage.note(DATA, ref)
 
 
-def _outermost(paths: Iterable[bytes]) -> Sequence[bytes]:
+def outermost(paths: Iterable[bytes]) -> Sequence[bytes]:
     kept: list[bytes] = []
     for path in sorted(paths, key=sort_key):
         if not (kept and is_within(path, kept[-1])):

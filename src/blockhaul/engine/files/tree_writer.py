@@ -1,4 +1,4 @@
-"""Restoring another tool's tree into a directory, with no repository of ours.
+"""Restoring any `Tree` into a directory: another tool's, or the files inside a disk.
 
 Directories are made ahead of the threads that write small files. Hard links and the directories'
 metadata come last, so that no mode keeps this user from making an entry.
@@ -7,7 +7,7 @@ metadata come last, so that no mode keeps this user from making an entry.
 import contextlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import cast
 
@@ -25,15 +25,17 @@ _MOST_FILES = 256
 
 
 class DirectoryWriter:
-    """The tree's items must have their xattrs."""
+    """The tree's items must have their xattrs. Directories in `above` that exist are left alone."""
 
-    def __init__(self, job: Job, tree: Tree, directory: Path) -> None:
+    def __init__(self, job: Job, tree: Tree, directory: Path, above: Container[bytes] = ()) -> None:
+        self._above = above
+        self._heirs: list[Item] = []  # they may have inherited the default ACL of one of those
         self._job = job
         self._tree = tree
         self._directory = directory
         self._buffers = BufferPool(FETCH_SIZE, job.budget.fetchers)
         self._buffer = allocate(MIB)
-        self._folders: list[tuple[Item, bool]] = []  # and whether each existed
+        self._folders: list[tuple[Item, bool]] = []  # and whether each may have other xattrs
         self._links: list[tuple[bytes, bytes]] = []
         self._unmade: set[bytes] = set()
         self._refusals: dict[str, tuple[bytes, int]] = {}
@@ -53,7 +55,7 @@ class DirectoryWriter:
                 if first not in self._unmade:
                     with self._naming(path):
                         maker.link(first, path)
-            for item, existed in reversed(self._folders):
+            for item, existed in [*((heir, True) for heir in self._heirs), *self._folders[::-1]]:
                 with self._naming(item.path):
                     maker.finish_existing(cast(Described, item), is_new=not existed)
             for fd in self._devices.values():
@@ -72,9 +74,11 @@ class DirectoryWriter:
         """Of small files. All else is made on the way."""
         batch, size = list[Item](), 0
         for item in self._tree.walk(self._job, on_problem):
+            if stat.S_ISREG(item.mode) and self._is_heir(item):
+                self._heirs.append(item)
             if item.link not in (None, item.path):
                 self._links.append((item.link or b"", item.path))
-            elif stat.S_ISREG(item.mode) and item.size <= FETCH_SIZE:
+            elif stat.S_ISREG(item.mode) and item.size <= FETCH_SIZE and not item.is_sparse:
                 if size + item.size > FETCH_SIZE or len(batch) == _MOST_FILES:
                     yield batch
                     batch, size = [], 0
@@ -92,14 +96,20 @@ class DirectoryWriter:
             if not maker.special(cast(Described, item)):
                 self._unmade.add(item.path)
         else:
-            if existed := maker.directory(item.path):
-                maker.open_up(item.path)
+            existed = maker.directory(item.path)
+            if not (existed and item.path in self._above):
+                if is_unclean := existed or self._is_heir(item):
+                    maker.open_up(item.path)
+                self._folders.append((item, is_unclean))
+            if existed:
                 folder, name = maker.parent_of(item.path)
                 device = os.stat(name, dir_fd=folder, follow_symlinks=False).st_dev
                 if device not in self._devices:
                     flags = os.O_DIRECTORY | os.O_NOFOLLOW
                     self._devices[device] = os.open(name, flags, dir_fd=folder)
-            self._folders.append((item, existed))
+
+    def _is_heir(self, item: Item) -> bool:
+        return item.path.rpartition(b"/")[0] in self._above
 
     def _write_large(self, maker: Maker, item: Item) -> None:
         with self._tree.open(item) as content, self._file(maker, item) as file:
