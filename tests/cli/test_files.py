@@ -50,7 +50,7 @@ def test_restore_takes_several_paths_of_a_tree_only(cli, saved):
     assert sorted(state(Path("out"))) == [".", "a", "a/c", "a/c/d", "e.log"]
     assert cli("restore", "t", "new", "--path", "nothing").failed(2, "blockhaul ls")
     cli("backup", "disk", "--name", "db")
-    assert cli("restore", "db", "new", "--path", "a").failed(2, "--path is for a tree")
+    assert cli("restore", "db", "new", "--path", "a").failed(2, "no filesystem")
     assert cli("ls", "db").failed(2, "is a volume")
 
 

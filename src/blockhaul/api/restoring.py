@@ -9,10 +9,12 @@ from blockhaul.engine.files.browse import File, list_files
 from blockhaul.engine.files.selection import tree_path
 from blockhaul.engine.reading import ExplainedVolume, minding_prunes
 from blockhaul.engine.restore import Destination, RestoreResult, restore
+from blockhaul.engine.restore_member import Run
 from blockhaul.engine.thaw import NotThawedError, Thaw, Thawing
 from blockhaul.repository.checks import recording_damage
 from blockhaul.repository.listing_reader import ListingReader
 from blockhaul.repository.map_reader import NodeReader
+from blockhaul.repository.snapshots import VOLUME, Member
 from blockhaul.runtime.budget import Budget
 from blockhaul.runtime.errors import UsageError
 from blockhaul.runtime.job import Observer
@@ -42,13 +44,22 @@ class Restoring(Jobs):
 
         A target that exists needs `overwrite`, and is changed only where it differs. With
         `salvage`, damage raises nothing: look at the result's `lost` and `lost_paths`. A tree
-        becomes a directory's contents, or tar on a stream; with `paths`, only those of it.
+        becomes a directory's contents, or tar on a stream; with `paths`, only those of it, or
+        of the filesystems in a disk.
         """
         rules, thawing = TargetRules(overwrite, force_in_use, dry_run), thawing or Thawing()
         wanted, chosen = spelled(snapshot), [paths] if isinstance(paths, str | bytes) else [*paths]
         with self._job(budget, observer) as repo, recording_damage(repo):
             return restore(
-                repo, wanted, target, member, rules, salvage=salvage, thawing=thawing, paths=chosen
+                repo,
+                wanted,
+                target,
+                member,
+                rules,
+                salvage=salvage,
+                thawing=thawing,
+                from_disk=_from_disk,
+                paths=chosen,
             )
 
     def copy(
@@ -84,11 +95,19 @@ class Restoring(Jobs):
         member: str | None = None,
         recursive: bool = False,
     ) -> Iterator[File]:
-        """What a tree's directory holds, in order, or else the path itself. No data is read."""
+        """What a tree's directory holds, in order, or else the path itself. No data is read.
+
+        In a disk, filesystems are at `/p1` and `/VG/LV`, and their metadata is read.
+        """
         with self._job() as repo:
             found = find_snapshot(repo, spelled(snapshot))
+            if (chosen := find_member(found, member)).kind == VOLUME:
+                from blockhaul.filesystems.operations import list_in_disk  # seldom needed
+
+                yield from list_in_disk(repo, found, chosen, tree_path(path), recursive=recursive)
+                return
             with minding_prunes(repo, found):
-                listing = ListingReader(NodeReader(repo), find_member(found, member))
+                listing = ListingReader(NodeReader(repo), chosen)
                 yield from list_files(listing, tree_path(path), recursive=recursive)
 
     def volume(self, snapshot: str | Snapshot, *, member: str | None = None) -> Volume:
@@ -96,3 +115,9 @@ class Restoring(Jobs):
         with self._job() as repo:
             found = find_snapshot(repo, spelled(snapshot))
             return ExplainedVolume(repo, found, find_member(found, member))
+
+
+def _from_disk(run: Run, member: Member, destination: Destination) -> None:
+    from blockhaul.filesystems.operations import restore_from_disk  # seldom needed
+
+    restore_from_disk(run, member, destination)

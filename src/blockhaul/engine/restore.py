@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -41,6 +41,8 @@ if TYPE_CHECKING:
     from blockhaul.engine.files.restore import TreeRestore
 
 Destination = Locator | BinaryIO | WritableVolume
+FromDisk = Callable[[Run, Member, Destination], None]
+"""Restores the run's paths out of the filesystems in a volume."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ def restore(
     *,
     salvage: bool,
     thawing: Thawing,
+    from_disk: FromDisk,
     paths: Sequence[str | bytes] = (),
 ) -> RestoreResult:
     job = repo.job
@@ -91,17 +94,21 @@ def restore(
     snapshot = find_snapshot(repo, wanted)
     run = Run(repo, snapshot, rules, Salvage(repo, snapshot) if salvage else None, paths=paths)
     thawed, created, rehearsed = None, None, Counter[str]()
-    with _pointing_to_salvage(), minding_prunes(repo, snapshot), explaining_frozen(repo):
-        if needs_thawing(repo):
-            # A dry run makes every refusal and finds the packs, and holds no target for hours.
-            needed: set[PackId] = set()
-            dry = replace(rules, dry_run=True)
-            _to_destination(replace(run, rules=dry, needed=needed), destination, member)
-            thawed = thaw(repo, needed, thawing, dry_run=rules.dry_run)
-        if not (thawed and rules.dry_run):
-            rehearsed = job.counts.copy()
-            run = replace(run, tracking={}, lost={}, lost_paths={})
-            created = _to_destination(run, destination, member)
+    is_one = member or len(snapshot.record.members) == 1
+    if paths and is_one and (chosen := find_member(snapshot, member)).kind == VOLUME:
+        from_disk(run, chosen, destination)
+    else:
+        with _pointing_to_salvage(), minding_prunes(repo, snapshot), explaining_frozen(repo):
+            if needs_thawing(repo):
+                # A dry run makes every refusal and finds the packs, and holds no target for hours.
+                needed: set[PackId] = set()
+                dry = replace(rules, dry_run=True)
+                _to_destination(replace(run, rules=dry, needed=needed), destination, member)
+                thawed = thaw(repo, needed, thawing, dry_run=rules.dry_run)
+            if not (thawed and rules.dry_run):
+                rehearsed = job.counts.copy()
+                run = replace(run, tracking={}, lost={}, lost_paths={})
+                created = _to_destination(run, destination, member)
     if run.salvage and not rules.dry_run:
         run.salvage.record()
     done = job.counts - rehearsed
@@ -147,7 +154,8 @@ def _to_destination(run: Run, destination: Destination, member: str | None) -> s
     is_tree = not several and find_member(run.snapshot, member).kind == TREE
     if run.paths and not is_tree:
         raise UsageError(
-            f"--path is for a tree; {'give one with --member' if several else 'leave it out'}"
+            "--path is for a tree or a disk; "
+            + ("give one with --member" if several else "leave it out")
         )
     if isinstance(destination, WritableVolume | str | os.PathLike) and _is_volume(
         destination, rules, several=several or is_tree

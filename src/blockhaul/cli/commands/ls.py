@@ -3,7 +3,6 @@
 import stat
 import time
 from argparse import Namespace
-from itertools import islice
 
 from blockhaul.api import File
 from blockhaul.cli.connect import connect
@@ -22,8 +21,15 @@ def ls(arguments: Namespace) -> int:
         )
         if arguments.json:
             print_json([_document(file) for file in files])
-        while batch := list(islice(files, 1000)):
-            print_lines(*map(_long_line if arguments.long else _name, batch))
+        lines = []
+        try:
+            for file in files:
+                lines.append(_long_line(file) if arguments.long else _name(file))
+                if len(lines) == 1000:
+                    batch, lines = lines, []
+                    print_lines(*batch)
+        finally:  # what was read before a failure is still of use
+            print_lines(*lines)
     return DONE
 
 
