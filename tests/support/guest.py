@@ -28,6 +28,19 @@ IS_INSIDE = _RESULTS is not None
 """Whether this is a pytest that the plugin started in a guest."""
 
 
+def _cache():
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("GUEST_CACHE") or cache / "blockhaul-tests")
+
+
+def kernel():
+    """The directory of the unpacked kernel, which the first boot downloads."""
+    folder = _cache() / os.environ.get("GUEST_KERNEL", "linux-image-amd64")
+    if not (folder / "ready").exists():
+        run(["true"]).check_returncode()
+    return folder
+
+
 @contextlib.contextmanager
 def started(command, *, share=None, forward=(), timeout=300, memory=1024, **options):
     """The guest's process, which ends with the context. `options` go to `Popen`.
@@ -36,10 +49,9 @@ def started(command, *, share=None, forward=(), timeout=300, memory=1024, **opti
     127.0.0.1 at 10.0.2.100.
     """
     require(*_PROGRAMS)
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     variables = {
-        "GUEST_CACHE": str(cache / "blockhaul-tests"),
         **os.environ,
+        "GUEST_CACHE": str(_cache()),
         "GUEST_SHARE": str(share or ""),
         "GUEST_TIMEOUT": str(timeout),
         "GUEST_MEM": str(memory),

@@ -13,6 +13,7 @@ from blockhaul.api.importing import Importing
 from blockhaul.api.pruning import Pruning
 from blockhaul.api.restoring import Restoring
 from blockhaul.api.retention import Retention
+from blockhaul.api.serving import Serving
 from blockhaul.engine.catalog import end_of
 from blockhaul.engine.keys import Key, add_key, list_keys, remove_key, replace_key
 from blockhaul.repository.config import DEFAULT_BLOCK_SIZE
@@ -29,7 +30,9 @@ from blockhaul.stores.retrying import RetryPolicy
 Location = str | os.PathLike[str] | Store
 
 
-class Repository(BackingUp, Restoring, Checking, Retention, Pruning, Diagnosing, Importing):
+class Repository(
+    BackingUp, Restoring, Checking, Retention, Pruning, Diagnosing, Importing, Serving
+):
     """An unlocked repository, from `create` or `open`. Several threads may run jobs on it.
 
     Where a method takes a snapshot, that is a `Snapshot`, an id or its prefix, a name (for its

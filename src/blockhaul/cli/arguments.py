@@ -52,6 +52,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         parsers[command].error("--config says where --profile is found, so give both")
     if command == "backup":
         _check_backup(parsers[command], arguments)
+    if command == "export":
+        _check_export(parsers[command], arguments)
     arguments.command = command
     return arguments
 
@@ -65,6 +67,25 @@ def _check_backup(parser: _Parser, arguments: argparse.Namespace) -> None:
         parser.error("--name, --parent and --changed are for one snapshot, and --each makes many")
     if arguments.jobs is not None and not arguments.each:
         parser.error("--jobs says how many of --each run at a time, so give both")
+
+
+def _check_export(parser: _Parser, arguments: argparse.Namespace) -> None:
+    def refuse(names: str, reason: str) -> None:
+        for name in names.split():
+            if (value := getattr(arguments, name)) is not False and value not in (None, []):
+                parser.error(f"--{name.replace('_', '-')} {reason}")
+
+    if bool(arguments.nbd) == bool(arguments.nvme):
+        parser.error("give either --nbd HOST:PORT|SOCKET or --nvme HOST:PORT")
+    if arguments.nbd:
+        refuse("nqn block_size allow_host subsystems", "is for --nvme")
+    else:
+        refuse("export_name tls_certificates", "is for --nbd")
+    if bool(arguments.source) == bool(arguments.subsystems):
+        parser.error("give either a SNAPSHOT, a SOURCE or --subsystems FILE")
+    if arguments.subsystems:
+        one_disk = "member writable overlay restore_to nqn block_size allow_host"
+        refuse(one_disk, "is for one disk; with --subsystems, say that in the file")
 
 
 def _spell_out(argv: Sequence[str]) -> list[str]:

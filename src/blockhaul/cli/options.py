@@ -20,6 +20,8 @@ COMMANDS = {
         "rbd:vms/db -r s3://backups/site-a",
     ),
     "restore": ("write a snapshot to a volume, a directory or stdout", "db@2026-03-01 db.img"),
+    "export": ("serve a snapshot or a volume over NBD or NVMe/TCP", "db --nbd db.sock --writable"),
+    "commit": ("make a snapshot of what was written to an export", "/srv/overlays/db"),
     "snapshots": ("list snapshots", "--stale 26h"),
     "ls": ("list the files of a snapshot", "home alice/mail"),
     "diff": ("show where two snapshots differ", "db@2026-03-01 db"),
@@ -50,7 +52,8 @@ _TARGET_HELP = (
     "a file, device or directory, - for stdout, qcow2:PATH, an NBD URI, rbd:POOL/IMAGE, "
     "lvm:VG/LV or ebs:new"
 )
-_READERS = ("restore", "snapshots", "ls", "diff", "stats", "verify", "copy", "key list")
+_READERS = ("restore", "snapshots", "ls", "diff", "stats", "verify", "copy", "export", "key list")
+_JOBS = ("backup", "restore", "verify", "prune", "repair", "copy", "run", "doctor")
 _PERIODS = {
     "hourly": "hours",
     "daily": "days",
@@ -80,11 +83,25 @@ def add_options(parser: ArgumentParser, command: str) -> None:
             add("--force-in-use", action="store_true", help="even if it is mounted or locked")
             salvage = "write all that is readable, list the rest, and exit 4 if there is any"
             add("--salvage", action="store_true", help=salvage)
-            only = "only this file or directory of a tree; may be given more than once"
+            only = "only this file or directory of a tree or a disk; may be given more than once"
             add("--path", action="append", default=[], help=only)
+        case "export":
+            _add_export(parser)
+            _add_servers(parser)
+        case "commit":
+            several = "as `export` named it; several must lie on members of one snapshot"
+            add("overlays", metavar="OVERLAY", nargs="+", help=several)
+            add("--name", help="of the new snapshot (default: that of the exported one)")
+            add("--tag", action="append", default=[], help="may be given more than once")
+            _add_compression(parser)
         case "ls":
             add("snapshot", metavar="SNAPSHOT", help=_SNAPSHOT_HELP)
-            add("path", metavar="PATH", nargs="?", help="counted from the tree's root")
+            add(
+                "path",
+                metavar="PATH",
+                nargs="?",
+                help="from a tree's root; in a disk, /p1/etc or /VG/LV/etc",
+            )
             add("-l", "--long", action="store_true", help="add modes, owners, sizes and times")
             add("-R", "--recursive", action="store_true", help="and all below it")
         case "snapshots":
@@ -154,15 +171,15 @@ def add_options(parser: ArgumentParser, command: str) -> None:
             add("key", metavar="ID", help="the key's id or its prefix")
     if command in ("key add", "key passwd"):
         _add_secret(parser, "new-", "new secret (or BLOCKHAUL_NEW_PASSWORD, or a prompt)")
-    if command in ("restore", "ls", "diff", "verify"):
+    if command in ("restore", "ls", "diff", "verify", "export"):
         add("--member", metavar="NAME", help="one of the snapshot's members")
     if command in ("restore", "untrack", "key remove", "forget", "prune", "repair", "copy"):
         add("--dry-run", action="store_true", help="say what would be done, and change nothing")
-    if command in ("restore", "verify", "copy", "repair"):
+    if command in ("restore", "verify", "copy", "repair", "export", "commit"):
         _add_thawing(parser)
     if command in _READERS:
         add("--as-of", metavar="TIME", help="open a versioned bucket as it was at this local time")
-    if command in ("backup", "restore", "verify", "prune", "repair", "copy", "run", "doctor"):
+    if command in (*_JOBS, "export", "commit"):
         _add_observing(parser)
         _add_resources(parser, command)
         _add_limits(parser)
@@ -171,6 +188,47 @@ def add_options(parser: ArgumentParser, command: str) -> None:
     if command != "limit":
         _add_repository(parser)
         _add_secret(parser, "", "secret (or BLOCKHAUL_PASSWORD, or a prompt)")
+
+
+def _add_export(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    either = (
+        "a volume, as for `backup`, or else a snapshot; put snapshot: before a name that is a "
+        "volume's too"
+    )
+    add("source", metavar="SNAPSHOT|SOURCE", nargs="?", help=either)
+    writes = "take writes: for a snapshot into an overlay, and for a SOURCE in place"
+    add("--writable", action="store_true", help=writes)
+    overlay = "keep a snapshot's writes here (default: in the user's data directory)"
+    add("--overlay", metavar="DIR", help=overlay)
+    live = "fill this volume in the background, and send the writes there"
+    add("--restore-to", metavar="TARGET", help=live)
+    add("--overwrite", action="store_true", help="even if that target exists")
+    add("--force-in-use", action="store_true", help="write to a volume that is mounted or locked")
+    cache = "for the blocks of snapshots (default: a quarter of --memory)"
+    add("--cache-size", type=parse_size, metavar="SIZE", help=cache)
+
+
+def _add_servers(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("NBD").add_argument
+    add("--nbd", metavar="HOST:PORT|SOCKET", help="serve NBD here; port 0 is any free one")
+    add("--export-name", metavar="NAME", help="beside the default export")
+    tls = "require TLS, with ca-cert.pem, server-cert.pem and server-key.pem from here"
+    add("--tls-certificates", metavar="DIR", help=tls)
+    add = parser.add_argument_group("NVMe/TCP").add_argument
+    add("--nvme", metavar="HOST:PORT", help="serve NVMe/TCP here")
+    add("--nqn", help="the subsystem's name (default: from the disk's identifier)")
+    add("--block-size", type=parse_size, metavar="SIZE", help="512 (the default) or 4096")
+    host = "admit only this host; may be repeated"
+    add("--allow-host", action="append", default=[], metavar="NQN", help=host)
+    add("--subsystems", metavar="FILE", help="serve all the disks of this TOML file")
+    add = parser.add_argument_group("both").add_argument
+    allow = "admit only this address or network; may be repeated"
+    add("--allow", action="append", default=[], metavar="NETWORK", help=allow)
+    add("--insecure", action="store_true", help="listen beyond loopback, open to anyone")
+    add("--max-connections", type=int, metavar="N", help="default 64")
+    stalled = "drop a client that stalls within a message for this long (default 30s)"
+    add("--client-timeout", type=parse_duration, metavar="DURATION", help=stalled)
 
 
 def _add_backup(parser: ArgumentParser) -> None:

@@ -73,7 +73,7 @@ def _backup(
     repo: Repo, sources: Sequence[Source], options: BackupOptions, name: str, source: str
 ) -> BackupResult:
     job = repo.job
-    chosen = None if options.parent is None else find_snapshot(repo, options.parent)
+    chosen = options.base if options.parent is None else find_snapshot(repo, options.parent)
     tokens = functools.cache(lambda: _parent_tokens(repo, name, chosen))
     request = Request(repo.owner, job.warn, name, tokens, job.sleep, repo.backend.location)
     hooks = Hooks(options.pre_command, options.post_command, request, source)

@@ -173,8 +173,12 @@ class Members:
         return _Old(found, parent.record.resume.get(found.name)) if parent and found else None
 
     def _kept(self, origin: str) -> str:
-        """The origin to record: a copy keeps its original's."""
-        original = self._original(self._capture.members[origin])
+        """The origin to record: a copy keeps its original's, and a commit its base's."""
+        captured, base = self._capture.members[origin], self._run.options.base
+        for member in base.record.members if base else ():
+            if member.name == captured.name and member.origin:
+                return member.origin
+        original = self._original(captured)
         return original.origin if original else origin
 
     def _original(self, captured: CapturedVolume | CapturedTree) -> Member | None:
@@ -195,7 +199,7 @@ class Members:
         if run.damage and is_news and any(DamageTracer(run.repo, run.damage).extents(old.member)):
             raise UntrackedError("damage was found in the parent")
         dirty = _union(dirty_runs(captured.volume, parent, changes), unsure)
-        if run.options.original is None:
+        if run.options.original is None and run.options.base is None:
             check_spots(run.repo, captured.volume, parent, dirty)
         return dirty
 
@@ -204,6 +208,8 @@ class Members:
     ) -> tuple[Sequence[Extent], Sequence[tuple[int, int]]]:
         """Since some state of the source, and the runs in which `old` may not hold that state."""
         changed, since = self._run.options.changed, captured.changes_since
+        if self._run.options.base and old.member.name == captured.name:
+            changed = self._run.options.written.get(captured.name, ())
         if changed is None and since is None:
             raise UntrackedError("the source does not track changes")
         resume = old.resume or Resume(None, [], old.member.token)

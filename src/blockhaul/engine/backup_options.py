@@ -1,7 +1,7 @@
 """What the user asks of a backup. It is checked here, before any source is touched."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from blockhaul.engine.ageing import DEFAULT_AGEING
 from blockhaul.engine.names import check_tags
@@ -32,6 +32,9 @@ class BackupOptions:
     one_file_system: bool = False
     original: StoredSnapshot | None = None
     """Of which this is a copy. Its time and other details are kept, and its tracking is trusted."""
+    base: StoredSnapshot | None = None
+    """The parent, if the source is that very snapshot but for what is `written` in each volume."""
+    written: Mapping[str, Sequence[Extent]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if isinstance(self.tags, str):

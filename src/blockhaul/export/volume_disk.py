@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from uuid import UUID, uuid5
 
 from blockhaul.export.disk import Disk
-from blockhaul.export.ranges import RangeLock
+from blockhaul.export.ranges import RangeLock, Turn
 from blockhaul.runtime.errors import UsageError, VolumeError
-from blockhaul.volumes.base import Extent, Volume, WritableVolume
+from blockhaul.volumes.base import Extent, Read, Volume, WritableVolume
 
 _NAMESPACE = UUID("6f0b7c52-3d0e-4b8a-9a57-1c2e8d5b40f1")  # hosts remember what follows from it
 
@@ -17,10 +17,24 @@ def identity_of(*names: str) -> UUID:
 
 
 class VolumeDisk(Disk):
-    """Changes go to the volume itself, if it is `writable`."""
+    """Changes go to the volume itself, if it is `writable`.
 
-    def __init__(self, volume: Volume, identity: UUID, *, writable: bool = False) -> None:
+    A change keeps other requests out of each `grain` that it touches. Without `names_holes`, all
+    is said to be data: that is for a volume whose `extents` do not follow its changes.
+    """
+
+    def __init__(
+        self,
+        volume: Volume,
+        identity: UUID,
+        *,
+        writable: bool = False,
+        grain: int = 1,
+        names_holes: bool = True,
+    ) -> None:
         self._volume = volume
+        self._grain = grain
+        self._names_holes = names_holes
         self._output = volume if writable and isinstance(volume, WritableVolume) else None
         if writable and self._output is None:
             raise UsageError("the volume cannot be written; serve it read-only, or with an overlay")
@@ -40,8 +54,15 @@ class VolumeDisk(Disk):
         with self._ranges.shared(offset, len(buffer)):
             self._volume.read_into(buffer, offset)
 
+    def instant_reader(self, offset: int, length: int) -> Read | None:
+        self._check(offset, length)
+        read = self._volume.instant_reader(offset, length)
+        return read if read is None or self.read_only else self.read_into
+
     def extents(self, offset: int, length: int) -> Iterator[Extent]:
         self._check(offset, length)
+        if not self._names_holes:
+            return super().extents(offset, length)
         return self._volume.extents(offset, length)
 
     def data_size(self) -> int:
@@ -49,20 +70,20 @@ class VolumeDisk(Disk):
 
     def write(self, data: memoryview, offset: int) -> None:
         output = self._changing(offset, len(data))
-        with self._ranges.alone(offset, len(data)):
+        with self._alone(offset, len(data)):
             output.write(data, offset)
 
     def zero(self, offset: int, length: int) -> None:
         output = self._changing(offset, length)
         if length:
-            with self._ranges.alone(offset, length):
+            with self._alone(offset, length):
                 output.zero(offset, length)
 
     def compare_and_write(self, expected: memoryview, data: memoryview, offset: int) -> bool:
         output = self._changing(offset, len(data))
         if len(expected) != len(data):
             raise UsageError("what is compared and what is written must have the same length")
-        with self._ranges.alone(offset, len(data)):
+        with self._alone(offset, len(data)):
             return output.compare_and_write(expected, data, offset)
 
     def flush(self) -> None:
@@ -80,6 +101,10 @@ class VolumeDisk(Disk):
             except Exception as error:
                 self._flush_failure = str(error)
                 raise
+
+    def _alone(self, offset: int, length: int) -> Turn:
+        before, after = offset % self._grain, -(offset + length) % self._grain
+        return self._ranges.alone(offset - before, before + length + after)
 
     def _changing(self, offset: int, length: int) -> WritableVolume:
         if self._output is None:

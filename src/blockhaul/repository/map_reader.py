@@ -67,7 +67,7 @@ class NodeReader:
     It reads the nodes of listings too, as what they refer to, numbered from 0.
     """
 
-    def __init__(self, repo: Repo, on_damage: OnDamage = raise_damage) -> None:
+    def __init__(self, repo: Repo, on_damage: OnDamage = raise_damage, leaves: int = 64) -> None:
         self.repo = repo
         self._on_damage = on_damage
         self.packs = PackReader(repo, META)
@@ -75,7 +75,7 @@ class NodeReader:
         self._listing_key = repo.keyring.hash_key("listing")
         self._opener = BlobOpener()
         self._scratch = _Scratch()
-        self._leaves: Lru[Ref, Children] = Lru(64)
+        self._leaves: Lru[Ref, Children] = Lru(leaves)
         self._inner: Lru[Ref, Children] = Lru(2 * NODES_AT_ONCE)
 
     def open(self, ref: Ref, cipher: AESGCM, sealed: memoryview) -> tuple[int, Children]:

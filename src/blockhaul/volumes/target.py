@@ -125,7 +125,7 @@ def _reopen(path: Path, size: int, status: os.stat_result, rules: TargetRules) -
             if is_device and _is_read_only(status.st_rdev):
                 raise VolumeError(f"{label} is read-only; make it writable, or choose another")
             if not rules.force_in_use:
-                _refuse_if_in_use(file.fd, label, lock=not rules.dry_run)
+                refuse_if_in_use(file.fd, label, lock=not rules.dry_run)
             if not (is_device or rules.dry_run) and status.st_size < size:
                 os.ftruncate(file.fd, size)
             volume = FileVolume(file, label)
@@ -153,7 +153,7 @@ def check_fits(label: str, capacity: int, size: int) -> None:
         )
 
 
-def _refuse_if_in_use(fd: int, label: str, *, lock: bool) -> None:
+def refuse_if_in_use(fd: int, label: str, *, lock: bool) -> None:
     """QEMU marks its images with byte locks. Taking one also keeps it out while we write."""
     whole_file = FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
     try:

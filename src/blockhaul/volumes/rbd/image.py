@@ -217,6 +217,23 @@ class Image:
             count = self._library.rbd_write(self._handle, offset, len(data), memory)
         self._check_count(count, len(data), "write", offset)
 
+    def compare_and_write(self, expected: memoryview, data: memoryview, offset: int) -> bool:
+        """One operation of an OSD, so no client of the image comes in between."""
+        with ffi.from_buffer(expected) as old, ffi.from_buffer(data) as new:
+            count = self._library.rbd_compare_and_write(
+                self._handle, offset, len(data), old, new, ffi.new("uint64_t *"), 0
+            )
+        if count == -errno.EILSEQ:
+            return False
+        if count == -errno.EINVAL:
+            raise VolumeError(
+                f"librbd cannot compare and write {len(data)} bytes at offset {offset} of "
+                f"{self.label} in one step; stay within a stripe unit, and with Ceph 16 "
+                "within 512 bytes"
+            )
+        self._check_count(count, len(data), "compare and write", offset)
+        return True
+
     def write_zeros(self, offset: int, length: int) -> None:
         # Unlike a discard, this never skips the ends of the range.
         count = self._library.rbd_write_zeroes(self._handle, offset, length, 0, 0)

@@ -84,6 +84,8 @@ int rbd_diff_iterate2(void *, const char *since, uint64_t, uint64_t, uint8_t inc
 ssize_t rbd_read2(void *, uint64_t, size_t, char *, int flags);
 ssize_t rbd_write(void *, uint64_t, size_t, const char *);
 ssize_t rbd_write_zeroes(void *, uint64_t, size_t, int, int);
+ssize_t rbd_compare_and_write(void *, uint64_t, size_t, const char *expected, const char *,
+                              uint64_t *mismatch, int flags);
 int rbd_flush(void *);
 """
 _NO_RIGHT = "check the Ceph user's key and capabilities (`ceph auth get`)"

@@ -28,6 +28,7 @@ class _ImageVolume(Volume):
         self._image = image
         self._differ = Differ(image, warn)
         self.size = self._differ.size
+        self.unique_id = unique_id(image)
 
     def changes_since(self, token: str) -> list[Extent]:
         return [Extent(start, end - start) for start, end in self._changes(token).changed]
@@ -168,6 +169,9 @@ class TargetVolume(_ImageVolume, WritableVolume):
     def write(self, data: memoryview, offset: int) -> None:
         if data:
             self._image.write(data, offset)
+
+    def compare_and_write(self, expected: memoryview, data: memoryview, offset: int) -> bool:
+        return not data or self._image.compare_and_write(expected, data, offset)
 
     def zero(self, offset: int, length: int) -> None:
         # librbd asks for all the objects of a call at once.
