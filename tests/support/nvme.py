@@ -16,6 +16,7 @@ import contextlib
 import itertools
 import socket
 import struct
+import time
 import uuid
 from collections import deque
 from dataclasses import dataclass
@@ -339,4 +340,5 @@ def count_up(queue, block, times):
                 break
             assert statuses == (0x285, 0x009)
             misses += 1
+            time.sleep(0.003)  # or most of the work would be in vain
     return misses

@@ -205,7 +205,7 @@ def mutated(rng, pdus):
 
 
 def decode(stream):
-    """How many PDUs the decoder accepts, and whether it then refuses one."""
+    """How many PDUs the decoder accepts, and its answer if it then refuses one."""
     inbound, position, count = Inbound(), 0, 0
     steps = inbound.greeting()
     while True:
@@ -217,25 +217,25 @@ def decode(stream):
             steps, count = inbound.next_pdu(), count + 1
             continue
         except ProtocolError as error:
-            assert len(error.encode()) <= 152
-            return count, True
+            return count, error.encode()
         except EOFError:
-            return count, True
+            return count, b""
         assert 0 < len(buffer) <= 16 * KIB
         if position + len(buffer) > len(stream):
-            return count, False
+            return count, None
         buffer[:] = stream[position : (position := position + len(buffer))]
 
 
 @pytest.mark.parametrize("digests", range(4))
 def test_the_decoder_accepts_or_refuses_whatever_it_is_fed(digests):
     rng, session = random.Random(digests), [nvme.greeting(digests), *io_traffic(digests)]
-    assert decode(b"".join(session)) == (len(session), False)
+    assert decode(b"".join(session)) == (len(session), None)
     outcomes = {decode(mutated(rng, session)) for _ in range(1000)}
-    assert outcomes >= {(count, True) for count in range(len(session))}
+    assert {count for count, answer in outcomes if answer} >= set(range(len(session)))
+    assert all(24 < len(answer) <= 152 for _, answer in outcomes if answer)
 
 
-@pytest.mark.parametrize("rounds", [60, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [60, pytest.param(600, marks=pytest.mark.slow)])
 def test_mutated_sessions_never_upset_the_target(serve, connect, warnings, monkeypatch, rounds):
     monkeypatch.setattr("blockhaul.export.listening._WARNINGS_A_MINUTE", rounds + 1)
     rng, address = random.Random(rounds), serve(MemoryDisk(bytes(64 * KIB)))

@@ -89,7 +89,7 @@ class QueuePair:
             if command.fuse:
                 raise CommandError(Status.INVALID_FIELD)
             if not (code & 1 and command.sgl_length):  # the lowest bit says that the host sends
-                request.data = request.data[:0]
+                request.data = memoryview(b"")
             elif command.sgl_length > commands.MAX_IN_CAPSULE:
                 raise CommandError(Status.SGL_LENGTH)
             elif not request.has_data():
