@@ -153,7 +153,7 @@ def load_seconds(bench: Bench) -> float:
 def export_snapshot(bench: Bench) -> Samples:
     """A snapshot read in order by nbdcopy on one connection, beside `restore`. Each read has a new
     export with an empty cache, whose start-up is in the time. CPU and memory are the server's.
-    "to a file" ends with an fsync, as the restore does. The figure is IOPS, by fio."""
+    "to a file" ends with an fsync, as the restore does. The figure is IOPS by fio, over 4 s."""
     need("nbdcopy", "fio")
     random, usr = bench.workloads.random(), bench.workloads.usr()
     cases = [("random", random, False), ("usr", usr, False)]

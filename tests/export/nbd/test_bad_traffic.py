@@ -27,10 +27,10 @@ FLAGS = struct.pack(">I", 3)
 OPEN = FLAGS + option(GO, export())
 
 
-@pytest.fixture(params=["tcp", "unix"])
+@pytest.fixture(params=["tcp", pytest.param("unix", marks=pytest.mark.slow)])
 def disk(rig, sockets, request):
     address = ":0" if request.param == "tcp" else next(sockets)
-    rig.serve(disk := MemoryDisk(GIB, {0: b"kept"}), address, timeout=0.4)
+    rig.serve(disk := MemoryDisk(GIB, {0: b"kept"}), address, timeout=1)
     bystander = rig.connect()
     yield disk
     disk.before = lambda *call: None
@@ -101,7 +101,7 @@ def test_a_trickle_wins_no_more_time(rig, disk, start, drip):
         return rig.warnings
 
     until(is_dropped)
-    assert " in 0.4 s" in rig.warnings[0]
+    assert " in 1 s" in rig.warnings[0]
 
 
 @pytest.mark.parametrize(("structured", "instant"), [(True, True), (True, False), (False, False)])

@@ -123,7 +123,7 @@ def test_a_slow_request_holds_up_no_other(rig):
     ],
 )
 def test_nothing_is_called_durable_before_the_disk_says_so(rig, command, flags, length, calls):
-    rig.serve(disk := MemoryDisk(GIB))
+    rig.serve(disk := MemoryDisk(GIB, instant=True))
     disk.before = gate = Gate(lambda kind, *_: kind == "flush")
     client, data = rig.connect(), LONG[:length] if command == WRITE else b""
     cookie = client.ask(command, 0, length, flags, data)
@@ -142,8 +142,9 @@ def test_a_plain_write_is_not_flushed(rig):
     assert disk.calls == [("write", 1, 1)]
 
 
-def test_a_goodbye_waits_for_what_was_asked(rig):
-    rig.serve(disk := MemoryDisk(KIB))
+@both_readers
+def test_a_goodbye_waits_for_what_was_asked(rig, instant):
+    rig.serve(disk := MemoryDisk(KIB, instant=instant))
     disk.before = gate = Gate()
     client = rig.connect()
     cookies = {client.ask(WRITE, offset, data=b"x") for offset in range(40)}

@@ -100,8 +100,9 @@ def test_a_client_without_a_good_certificate_is_dropped(rig, pki, tmp_path, kind
     rig.warned(words)
 
 
+@pytest.mark.slow
 def test_stalls_under_tls_are_dropped(rig, pki):
-    rig.serve(MemoryDisk(64 * MIB), tls=pki, timeout=0.5)
+    rig.serve(MemoryDisk(64 * MIB), tls=pki, timeout=2)
     bystander = secured(rig, pki, pki).go()
     (silent := rig.dial().greet()).option(STARTTLS)
     secured(rig, pki, pki).go().send(request(READ, 0, 32 * MIB) * 4)

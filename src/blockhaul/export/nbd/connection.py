@@ -1,8 +1,8 @@
 """Serving one client's requests.
 
-The thread that receives answers reads of what is in memory, since a hand-over would cost more than
-they do. Whatever may wait goes to workers, and is answered in any order. A long transfer moves in
-pieces, so a client's numbers decide no buffer's size.
+The thread that receives answers reads, and small writes, of what is in memory, since a hand-over
+would cost more than they do. The rest goes to workers, and is answered in any order. A long
+transfer moves in pieces, so a client's numbers decide no buffer's size.
 """
 
 import contextlib
@@ -74,6 +74,9 @@ class Connection:
             if request.command == Command.READ and not failure:
                 self._begin_read(request)
                 continue
+            if request.command == Command.WRITE and not failure and self._is_quick(request):
+                self._write_at_once(request)
+                continue
             self._send_batch()
             if request.command == Command.DISCONNECT:
                 return
@@ -106,6 +109,22 @@ class Connection:
         else:
             self._workers.submit(request, buffer)
 
+    def _is_quick(self, write: Request) -> bool:
+        """A range that is in memory need not be fetched before a part of it is changed."""
+        if write.flags or write.length > _BATCH:
+            return False
+        try:
+            return self._disk.instant_reader(write.offset, write.length) is not None
+        except Exception:  # a worker reports it, if it matters
+            return False
+
+    def _write_at_once(self, request: Request) -> None:
+        if not self._stream.has(request.length):
+            self._send_batch()
+        reply = self._reply_to(request, self._stream.take(request.length))
+        self._batch[self._batched : self._batched + len(reply)] = reply
+        self._batched += len(reply)
+
     def _send_batch(self) -> None:
         if self._batched:
             self._stream.send(self._batch[: self._batched])
@@ -136,12 +155,8 @@ class Connection:
         try:
             if request.command == Command.READ:
                 self._read(request, buffer, self._disk.read_into)
-                return
-            try:
-                reply = self._carry_out(request, buffer)
-            except Exception as error:
-                reply = replies.failure_reply(request, self._terms, self._failure(request, error))
-            self._stream.send(reply)
+            else:
+                self._stream.send(self._reply_to(request, buffer))
         except BaseException as error:
             self._end(error)
 
@@ -160,6 +175,12 @@ class Connection:
                     self._stream.send(replies.failure_reply(request, terms, failure))
                     return
                 self._stream.send(replies.read_header(request, terms, start, len(piece)), piece)
+
+    def _reply_to(self, request: Request, buffer: memoryview) -> bytes:
+        try:
+            return self._carry_out(request, buffer)
+        except Exception as error:
+            return replies.failure_reply(request, self._terms, self._failure(request, error))
 
     def _carry_out(self, request: Request, buffer: memoryview) -> bytes:
         flags, command, _, offset, length = request
