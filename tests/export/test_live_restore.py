@@ -9,12 +9,10 @@ import pytest
 
 from blockhaul import DamageError, NoSnapshotError, Repository, UsageError, VolumeError
 from blockhaul.export import grains, live_restore
-from blockhaul.export.precedence import Precedence
 from blockhaul.runtime.errors import TransientStoreError
 from tests.export.disks import Heard, by_extents, read, write
 from tests.support.qemu import qemu_img, until
 from tests.support.rig import BLOCK, BUDGET, Rig
-from tests.support.stores import FaultyStore, MemoryStore
 from tests.support.volumes import SparseVolume, noise
 
 CONTENT = noise(6 * BLOCK) + bytes(130 * BLOCK) + noise(2 * BLOCK + 512, 1)
@@ -194,29 +192,34 @@ def test_a_qcow2_is_filled_across_a_restart(rig, tmp_path):
     assert (tmp_path / "raw").read_bytes() == rig.model.bytes()
 
 
-def test_while_a_client_waits_the_copy_keeps_to_one_request():
-    store, precedence = FaultyStore(MemoryStore()), Precedence()
-    gates = {name: threading.Event() for name in ("client", "copy", "later client")}
-    store.before = lambda verb, name: gates[name].wait(60)
+def test_while_a_client_waits_for_the_store_the_copy_keeps_to_one_request(rig):
+    rig.backup(SparseVolume.numbered(800))  # four requests
+    waiting, answered, released, copying = (*(threading.Event() for _ in range(3)), [])
 
-    def start(view, name):
-        (thread := threading.Thread(target=view(store).list_page, args=(name, None))).start()
-        return thread
+    def hold(verb, name):
+        if threading.current_thread().name == "client":
+            if name.startswith("data/"):
+                waiting.set()
+                answered.wait(60)
+        elif name.startswith("meta/"):
+            waiting.wait(60)
+        elif name.startswith("data/"):
+            copying.append(name)
+            released.wait(60)
 
-    threads = [start(precedence.urgent, "client")]
-    until(lambda: store.log)
-    threads += [start(precedence.background, "copy") for _ in range(4)]
-    until(lambda: store.requests("list", "copy"))
-    threads.append(start(precedence.urgent, "later client"))
-    until(lambda: store.requests("list", "later"))
-    time.sleep(0.15)
-    assert len(store.requests("list", "copy")) == 1
-    for name in ("client", "later client"):
-        gates[name].set()
-    until(lambda: len(store.requests("list", "copy")) == 4)
-    gates["copy"].set()
-    for thread in threads:
-        thread.join()
+    rig.store.before = hold
+    with rig.disk() as opened:
+        client = threading.Thread(target=read, args=(opened.disk, 0, 1), name="client")
+        client.start()
+        until(lambda: copying)
+        time.sleep(0.15)
+        meanwhile = len(copying)
+        answered.set()
+        client.join()
+        until(lambda: len(copying) == 4)
+        released.set()
+        assert opened.restore.wait(60)
+    assert meanwhile == 1
 
 
 def test_a_client_is_served_while_every_download_of_the_copy_hangs(rig):

@@ -9,6 +9,7 @@ import pytest
 from blockhaul import DamageError, NewerFormatError, NoSnapshotError, UsageError, VolumeError
 from blockhaul.export import grains
 from blockhaul.runtime.buffers import GIB, MIB
+from blockhaul.runtime.errors import DeniedError
 from tests.export.disks import Heard, by_extents, read, write
 from tests.support.rig import BLOCK, BUDGET, Rig
 from tests.support.volumes import PlainSource, SparseVolume, TrackingSource, noise
@@ -219,3 +220,22 @@ def test_a_start_that_failed_leaves_nothing_in_the_way(rig):
     (rig.overlay / "overlay.map").touch()
     with rig.disk() as opened:
         assert read(opened.disk) == CONTENT
+
+
+def test_a_commit_is_right_after_an_interrupted_backup_of_that_name(rig):
+    volume = SparseVolume.numbered(3 * 128)
+    rig.backup(volume, "vm")
+    with rig.disk("vm") as opened:
+        write(BLOCK, b"mine", opened.disk, volume)
+
+    def fail(name):
+        raise DeniedError("the credentials have expired")
+
+    rig.store.once(
+        "after", "put", "snapshots/", lambda _: rig.store.once("before", "put", "", fail)
+    )
+    with pytest.raises(DeniedError):
+        rig.backup(SparseVolume.numbered(3 * 128, b"other"), "vm", checkpoint_every=0)
+    result = rig.commit()
+    assert result.resumed
+    assert rig.restored(result.snapshot) == volume.content()

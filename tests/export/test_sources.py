@@ -1,5 +1,6 @@
 """Volumes that are served as they are."""
 
+import json
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +14,11 @@ from blockhaul.runtime.buffers import MIB
 from tests.export.disks import by_extents, read, write
 from tests.support.devices import loop_device
 from tests.support.programs import require
-from tests.support.qemu import qemu_img, until
+from tests.support.qemu import Qemu, blockdev, qemu_img, traces, until
 from tests.support.volumes import PlainSource, SparseVolume, noise
 
 CONTENT = noise(64 << 10) + bytes(MIB)
+IMAGES = ["qcow2", "vmdk", "vhdx"]
 
 
 @pytest.fixture
@@ -31,10 +33,9 @@ def device(file):
         yield path
 
 
-@pytest.fixture
-def image(file):
-    qemu_img("convert", "-O", "qcow2", file, file.with_suffix(".qcow2"))
-    return f"qcow2:{file.with_suffix('.qcow2')}"
+def image_of(file, kind):
+    qemu_img("convert", "-O", kind, file, path := file.with_suffix(f".{kind}"))
+    return f"{kind}:{path}"
 
 
 @pytest.fixture
@@ -46,10 +47,12 @@ def remote(file, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "kind", ["file", "device", "remote", pytest.param("image", marks=pytest.mark.slow)]
+    "kind",
+    ["file", "device", "remote", *(pytest.param(each, marks=pytest.mark.slow) for each in IMAGES)],
 )
-def test_a_source_is_changed_in_place_and_keeps_its_identity(request, kind):
-    source, model = request.getfixturevalue(kind), SparseVolume.of(CONTENT)
+def test_a_source_is_changed_in_place_and_keeps_its_identity(request, file, kind):
+    source = image_of(file, kind) if kind in IMAGES else request.getfixturevalue(kind)
+    model = SparseVolume.of(CONTENT)
     with open_disk(source, writable=True) as disk:
         write(500_001, b"new", disk, model)
         disk.zero(100, 9000)
@@ -64,6 +67,23 @@ def test_a_source_is_changed_in_place_and_keeps_its_identity(request, kind):
         assert (read(again), again.identity) == (model.bytes(), disk.identity)
         with pytest.raises(VolumeError, match="read-only"):
             again.zero(0, 1)
+
+
+@pytest.mark.slow
+def test_a_running_machines_disk_is_served_as_it_was(file, tmp_path):
+    node = json.dumps(blockdev("disk", image_of(file, "qcow2").removeprefix("qcow2:")))
+    qemu = Qemu(
+        tmp_path,
+        ["-blockdev", node, "-device", "virtio-scsi", "-device", "scsi-hd,drive=disk,id=hd"],
+    )
+    try:
+        qemu.start()
+        with open_disk(f"qmp:{qemu.socket}#disk") as disk:
+            qemu.io("hd", "write -P 7 0 128k")
+            assert by_extents(disk) == CONTENT
+        assert traces(qemu.call) == []
+    finally:
+        qemu.kill()
 
 
 def test_compare_and_write_is_atomic_among_threads(file):
