@@ -3,6 +3,7 @@
 import errno
 import random
 import struct
+import threading
 
 import pytest
 
@@ -77,6 +78,17 @@ def test_commands_of_one_queue_are_at_the_disk_together(queue, disk):
     eventually(lambda: len(disk.calls) == 8)
     disk.gate.set()
     assert [queue.reap().status for _ in range(8)] == [0] * 8
+
+
+def test_a_flush_of_a_disk_in_memory_holds_no_other_command_up(serve, connect):
+    disk = MemoryDisk(is_instant=True)
+    queue, flushed = connect(serve(disk)).io_queue(), threading.Event()
+    disk.flush = lambda: flushed.wait(30)
+    slow = [queue.start_write(0, BLOCK, FUA), queue.start(FLUSH)]
+    queue.write(1, BLOCK)
+    assert [call.status for call in slow] == [None, None]
+    flushed.set()
+    assert [queue.wait(call).status for call in slow] == [0, 0]
 
 
 def test_the_head_of_the_queue_follows_the_commands_and_wraps(queue):

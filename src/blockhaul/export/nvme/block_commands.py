@@ -72,7 +72,7 @@ def execute(command: Command, access: Access, data: memoryview, *, caches_writes
             extents = [_in_bytes(namespace, first, count) for first, count in ranges if count]
             for offset, length in extents if command.cdw11 & _DEALLOCATE else ():
                 namespace.disk.zero(offset, length)
-    if command.opcode == Io.FLUSH or _must_be_durable(command, caches_writes):
+    if command.opcode == Io.FLUSH or must_be_durable(command, caches_writes):
         flush(access.namespaces)
 
 
@@ -81,7 +81,7 @@ def compare_and_write(
 ) -> bool:
     if not access.namespaces[0].disk.compare_and_write(expected, data, access.offset):
         return False
-    if _must_be_durable(write, caches_writes):
+    if must_be_durable(write, caches_writes):
         flush(access.namespaces)
     return True
 
@@ -113,7 +113,7 @@ def _changes_data(command: Command) -> bool:
     return command.opcode in (Io.WRITE, Io.WRITE_ZEROES)
 
 
-def _must_be_durable(command: Command, caches_writes: bool) -> bool:
+def must_be_durable(command: Command, caches_writes: bool) -> bool:
     """A read that forces unit access must not return what a crash could take back."""
     return command.forces_unit_access or (not caches_writes and _changes_data(command))
 

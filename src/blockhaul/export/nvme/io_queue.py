@@ -1,7 +1,8 @@
 """An I/O queue: one thread receives commands, and workers take them to the disks.
 
-The receiver never waits for a buffer or a disk, since the data that would free them may be next on
-its socket. A large command waits as its 64 bytes, and its data is asked for once there is room.
+The receiver serves only what is in memory. It never waits for a buffer, since the data that would
+free one may be next on its socket. A large command waits as its 64 bytes, and its data is asked for
+once there is room.
 
 Fused commands are paired as their capsules arrive, whatever order their data then comes in.
 """
@@ -164,8 +165,26 @@ class IoQueue:
     def _dispatch(self, task: _Task) -> None:
         if task.request.status:
             self._finish(task)
+        elif self._is_quick_write(task):
+            self._execute(task)
+            self._finish(task, hold=True)
         else:
             self._workers.submit(self._work, task)
+
+    def _is_quick_write(self, task: _Task) -> bool:
+        """Whether it is small, changes only what is in memory, and needs no flush."""
+        command, (namespaces, offset, length, _) = (
+            (task.second or task.request).command,
+            task.access,
+        )
+        if command.opcode != Io.WRITE or length > _SMALL:
+            return False
+        if block_commands.must_be_durable(command, self._controller.caches_writes):
+            return False
+        try:
+            return namespaces[0].volume.instant_reader(offset, length) is not None
+        except Exception:  # a worker reports it, if it matters
+            return False
 
     def _read_at_once(self, task: _Task) -> bool:
         """What is in memory is not worth a worker."""
@@ -238,14 +257,14 @@ class IoQueue:
         request.fail(block_commands.status_of(error, request.command))
         self._warn(f"{self._controller.subsystem.nqn}: {block_commands.describe(error)}")
 
-    def _finish(self, task: _Task) -> None:
+    def _finish(self, task: _Task, *, hold: bool = False) -> None:
         request = task.request
         is_read = request.command.opcode == Io.READ and not request.status
-        self._pair.answer(request, request.data if is_read else b"")
+        self._pair.answer(request, request.data if is_read else b"", hold=hold)
         if task.second:
             if request.status:
                 task.second.fail(Status.FUSED_FAILED)
-            self._pair.answer(task.second)
+            self._pair.answer(task.second, hold=hold)
         if task.buffer is not None:
             self._buffers.give(task.buffer)
             self._find_room(freed=_cost(task))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from blockhaul import __version__
 from blockhaul.export.nvme.controllers import Controller
 from blockhaul.wire.nvme import commands, pages
 from blockhaul.wire.nvme.commands import Command, CommandError, Status
@@ -11,7 +10,7 @@ from blockhaul.wire.nvme.pages import Identify, Log
 _LOGS: dict[int, bytes] = {
     Log.ERRORS: bytes(64),
     Log.HEALTH: pages.health(),
-    Log.FIRMWARE: pages.firmware(__version__),
+    Log.FIRMWARE: pages.firmware(),
     Log.CHANGED_NAMESPACES: bytes(4096),
     Log.EFFECTS: pages.effects(),
 }
@@ -21,9 +20,7 @@ def identify(controller: Controller, command: Command) -> bytes:
     subsystem, kind, nsid = controller.subsystem, command.cdw10 & 0xFF, command.nsid
     last_nsid = max(subsystem.by_nsid, default=0)
     if kind == Identify.CONTROLLER:
-        return pages.controller(
-            subsystem.nqn, controller.id, subsystem.serial, __version__, last_nsid
-        )
+        return pages.controller(subsystem.nqn, controller.id, subsystem.serial, last_nsid)
     if controller.is_discovery or kind not in tuple(Identify):
         raise CommandError(Status.INVALID_FIELD)
     if kind == Identify.COMMAND_SET_CONTROLLER:

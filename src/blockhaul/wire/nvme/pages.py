@@ -17,7 +17,7 @@ KEEP_ALIVE_GRAIN_MS = 1000
 CAPABILITIES = (commands.QUEUE_DEPTH - 1) | 1 << 16 | 60 << 24 | 1 << 37
 WARNING_KELVIN = 343
 
-_MODEL = "blockhaul"
+_MODEL, _REVISION = "blockhaul", "1"
 _CHANGES_DATA = (Io.WRITE, Io.WRITE_ZEROES, Io.DATASET_MANAGEMENT)
 
 
@@ -49,7 +49,7 @@ def _text(offset: int, size: int, text: str) -> tuple[int, str, bytes]:
     return offset, f"{size}s", text.encode().ljust(size)
 
 
-def controller(nqn: str, cntlid: int, serial: str, firmware: str, last_nsid: int) -> bytes:
+def controller(nqn: str, cntlid: int, serial: str, last_nsid: int) -> bytes:
     is_discovery = nqn == commands.DISCOVERY_NQN
     for_io = [
         (76, "B", 0b11),  # CMIC: several ports and controllers
@@ -66,7 +66,7 @@ def controller(nqn: str, cntlid: int, serial: str, firmware: str, last_nsid: int
         IDENTIFY_SIZE,
         _text(4, 20, serial),
         _text(24, 40, _MODEL),
-        _text(64, 8, firmware),
+        _text(64, 8, _REVISION),
         (77, "B", (commands.MAX_TRANSFER // (4 * KIB)).bit_length() - 1),  # MDTS
         (78, "H", cntlid),
         (80, "I", VERSION),
@@ -115,8 +115,8 @@ def health() -> bytes:
     return _page(512, (1, "H", 293), (3, "B", 100), (4, "B", 10))
 
 
-def firmware(revision: str) -> bytes:
-    return _page(512, (0, "B", 1), _text(8, 8, revision))
+def firmware() -> bytes:
+    return _page(512, (0, "B", 1), _text(8, 8, _REVISION))
 
 
 def effects() -> bytes:
