@@ -15,7 +15,7 @@ import pytest
 
 from blockhaul import DirectorySource
 from tests.support.programs import require, unavailable
-from tests.support.rig import BUDGET
+from tests.support.rig import own_budget
 
 KIB, MIB = 1 << 10, 1 << 20
 NOBODY = 65534
@@ -51,7 +51,7 @@ def back_up(rig, root, name="tree", **options):
 
 
 def restore(rig, target, snapshot="tree", **options):
-    return rig.repo.restore(snapshot, target, **{"budget": BUDGET, **options})
+    return rig.repo.restore(snapshot, target, **{"budget": own_budget(), **options})
 
 
 def paths(rig, snapshot="tree"):
@@ -103,7 +103,12 @@ def every_kind(root, *, socket=True):
     sparse(root / "holes", 4 * MIB, {MIB: noise(8192)})
     for name in "void", "sticky":
         (root / name).mkdir()
-    for name, target in {"odd": b"\xe9", "absolute": b"/nowhere", "up": b"..", "to-a": b"a"}.items():
+    for name, target in {
+        "odd": b"\xe9",
+        "absolute": b"/nowhere",
+        "up": b"..",
+        "to-a": b"a",
+    }.items():
         os.symlink(target, root / name)
     os.mkfifo(root / "fifo")
     if socket:

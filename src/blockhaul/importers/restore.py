@@ -26,7 +26,7 @@ from blockhaul.volumes.backend import Target, TargetRules
 from blockhaul.volumes.base import Volume, WritableVolume
 from blockhaul.volumes.file import explained
 from blockhaul.volumes.locator import backend_of, local_path
-from blockhaul.volumes.target import check_directory, is_stream
+from blockhaul.volumes.target import check_directory, check_member_path, is_stream, unshare
 from blockhaul.volumes.throttled import ThrottledTarget
 
 _STEP = MIB
@@ -36,7 +36,7 @@ def restore_old(
     job: Job, catalog: Catalog, wanted: str, destination: Destination, rules: TargetRules
 ) -> OldRestoreResult:
     archive, snapshot = catalog.archive, catalog.find(wanted)
-    root, name, pool = catalog.root_of(snapshot), member_name(snapshot), fetch_pool(job)
+    root, name, pool = archive.root(snapshot), member_name(snapshot), fetch_pool(job)
     problems: list[FileProblem] = []
     created = None
 
@@ -95,8 +95,9 @@ def _restore_volume(
             with explained(f"create {path_text(path)}"), contextlib.suppress(FileExistsError):
                 path.mkdir()
                 sync_directory(path.absolute().parent)
-            if (destination := path / name).is_symlink():
-                raise UsageError(f"{path_text(destination)} is a link; remove it")
+            check_member_path(destination := path / name)
+            if rules.overwrite and not rules.dry_run:
+                unshare(destination)
     if rules.overwrite and not isinstance(destination, WritableVolume):
         refuse_volume_mixup(volume, destination)
     with open_volume(job, destination, volume.size, rules) as target:
