@@ -12,7 +12,7 @@ from blockhaul.export import grains, live_restore
 from blockhaul.runtime.errors import TransientStoreError
 from tests.export.disks import Heard, by_extents, read, write
 from tests.support.qemu import qemu_img, until
-from tests.support.rig import BLOCK, BUDGET, Rig
+from tests.support.rig import BLOCK, Rig, own_budget
 from tests.support.volumes import SparseVolume, noise
 
 CONTENT = noise(6 * BLOCK) + bytes(130 * BLOCK) + noise(2 * BLOCK + 512, 1)
@@ -26,7 +26,7 @@ def rig(tmp_path, monkeypatch):
     rig.snapshot = rig.backup(rig.model).snapshot
 
     def disk(target=rig.target, **options):
-        return rig.repo.disk("disk", restore_to=target, budget=BUDGET, **options)
+        return rig.repo.disk("disk", restore_to=target, budget=own_budget(), **options)
 
     rig.disk = disk
     return rig

@@ -22,7 +22,7 @@ from blockhaul.runtime.buffers import GIB, KIB, MIB
 from tests.engine.test_thaw import DAY, cold  # noqa: F401
 from tests.export.disks import by_extents, read, write
 from tests.support.prunes import HandPrune
-from tests.support.rig import BLOCK, BUDGET, Rig, new_secret
+from tests.support.rig import BLOCK, Rig, new_secret, own_budget
 from tests.support.volumes import SparseVolume, noise
 
 CONTENT = noise(5 * BLOCK) + bytes(200 * BLOCK) + noise(BLOCK, 1) * 3 + b"tail"
@@ -96,7 +96,7 @@ def test_a_scan_takes_few_requests_downloads_nothing_twice_and_spares_the_cache(
     rig, size = Rig(256 * KIB), 32 * MIB
     volume = SparseVolume(size, {offset: b"%d" % offset for offset in range(0, size, 256 * KIB)})
     rig.backup(volume)
-    with rig.repo.disk("disk", cache_size=16 * MIB, budget=BUDGET) as opened:
+    with rig.repo.disk("disk", cache_size=16 * MIB, budget=own_budget()) as opened:
         for offset in range(0, size, 256 * KIB):
             assert read(opened.disk, offset, 256 * KIB).rstrip(b"\0") == b"%d" % offset
         assert opened.disk.instant_reader(0, 1)

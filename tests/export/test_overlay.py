@@ -11,7 +11,7 @@ from blockhaul.export import grains
 from blockhaul.runtime.buffers import GIB, MIB
 from blockhaul.runtime.errors import DeniedError
 from tests.export.disks import Heard, by_extents, read, write
-from tests.support.rig import BLOCK, BUDGET, Rig
+from tests.support.rig import BLOCK, Rig, own_budget
 from tests.support.volumes import PlainSource, SparseVolume, TrackingSource, noise
 
 CONTENT = noise(6 * BLOCK) + bytes(4 * BLOCK) + noise(BLOCK + 100, 1)
@@ -23,7 +23,7 @@ def rig(tmp_path):
     rig.model, rig.overlay = SparseVolume.of(CONTENT), tmp_path / "overlay"
     rig.snapshot = rig.backup(rig.model).snapshot
     rig.disk = lambda name="disk", **options: rig.repo.disk(name, overlay=rig.overlay, **options)
-    rig.commit = lambda **options: rig.repo.commit(rig.overlay, budget=BUDGET, **options)
+    rig.commit = lambda **options: rig.repo.commit(rig.overlay, budget=own_budget(), **options)
     return rig
 
 
@@ -109,11 +109,11 @@ def test_a_machines_overlays_make_one_snapshot_with_its_other_members(rig, tmp_p
     (tmp_path / "tree").mkdir()
     (tmp_path / "tree/file").write_text("kept")
     sources = [PlainSource(volumes, "vm", {"domain.xml": b"<domain/>"}), tmp_path / "tree"]
-    before = rig.repo.backup(sources, name="vm", budget=BUDGET).snapshot
+    before = rig.repo.backup(sources, name="vm", budget=own_budget()).snapshot
     for name in "ac":
         with rig.repo.disk("vm", member=name, overlay=tmp_path / name) as opened:
             write(BLOCK, name.encode(), opened.disk, volumes[name])
-    result = rig.repo.commit([tmp_path / "a", tmp_path / "c"], budget=BUDGET)
+    result = rig.repo.commit([tmp_path / "a", tmp_path / "c"], budget=own_budget())
     assert (result.bytes_read, result.warnings) == (2 * BLOCK + len("kept"), ())
     assert result.snapshot.attachments == ("domain.xml",)
     assert result.snapshot.members[3] == before.members[3]
@@ -124,7 +124,7 @@ def test_a_machines_overlays_make_one_snapshot_with_its_other_members(rig, tmp_p
 def test_members_that_shared_a_name_are_not_mixed_up(rig):
     volumes = [SparseVolume.of(noise(2 * BLOCK, seed)) for seed in (2, 3)]
     sources = [PlainSource(volume, f"source {n}") for n, volume in enumerate(volumes)]
-    rig.repo.backup(sources, name="twins", budget=BUDGET)
+    rig.repo.backup(sources, name="twins", budget=own_budget())
     with rig.disk("twins", member="disk.2") as opened:
         write(0, b"second", opened.disk, volumes[1])
     assert rig.commit().bytes_read == BLOCK

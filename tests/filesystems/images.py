@@ -8,7 +8,7 @@ import pytest
 from blockhaul import Observer, VolumeError, open_source
 from tests.files.trees import KIB, MIB, every_kind, fill, noise, set_xattr, sparse
 from tests.support.programs import require
-from tests.support.rig import BUDGET
+from tests.support.rig import own_budget
 
 BLOCK = 64 * KIB
 MANY = {f"many/{'long name ' * 8}{number}": b"%d" % number for number in range(300)}
@@ -108,7 +108,7 @@ def ntfs_of(directory, files, *options):
 
 def save(rig, *images):
     sources = [open_source(image) for image in images]
-    return rig.repo.backup(sources, name="vm", budget=BUDGET)
+    return rig.repo.backup(sources, name="vm", budget=own_budget())
 
 
 def names(rig, path="", **options):
@@ -116,7 +116,7 @@ def names(rig, path="", **options):
 
 
 def extract(rig, target, *paths, **options):
-    return rig.repo.restore("vm", target, paths=paths or "/", budget=BUDGET, **options)
+    return rig.repo.restore("vm", target, paths=paths or "/", budget=own_budget(), **options)
 
 
 def contents(root):
