@@ -13,6 +13,7 @@ from pathlib import Path
 
 from blockhaul.engine.files.chunks import data_size, grouped
 from blockhaul.engine.files.compare import Comparer
+from blockhaul.engine.files.landing import landing_in
 from blockhaul.engine.files.milling import lay_out
 from blockhaul.engine.files.selection import Links, Selection, find
 from blockhaul.engine.files.small_writer import SmallWriter
@@ -20,14 +21,11 @@ from blockhaul.engine.restore_member import Run
 from blockhaul.repository.listings import Chunk, Entry
 from blockhaul.runtime.budget import FETCH_SIZE
 from blockhaul.runtime.buffers import BufferPool
-from blockhaul.runtime.errors import VolumeError
 from blockhaul.runtime.pool import Pool
-from blockhaul.runtime.text import path_text
-from blockhaul.trees.base import is_within, shown
+from blockhaul.trees.base import is_within
 from blockhaul.trees.excludes import WalkRules
 from blockhaul.trees.local import LocalTree
-from blockhaul.trees.target import Maker, NewFile, sync_filesystem
-from blockhaul.volumes.file import explained, volume_error
+from blockhaul.trees.target import NewFile
 from blockhaul.volumes.throttled import pace_operations
 
 _MOST_ENTRIES = 512
@@ -63,25 +61,16 @@ class DirectoryRestore:
         self._unfinished: set[NewFile] = set()
         self._unmade: set[bytes] = set()
         self._shut: list[_Folder] = []  # they would keep this user from making links to their files
-        self._refusals: dict[str, tuple[bytes, int]] = {}
-        self._devices: dict[int, int] = {}  # a descriptor on each filesystem that is written to
 
     def run(self) -> None:
         job, selection = self._job, self._selection
         job.begin(selection.member.name, 0 if any(selection.paths) else selection.member.data_size)
-        with (
-            contextlib.ExitStack() as stack,
-            explained(f"restore into {path_text(self._directory)}"),
-        ):
-            with contextlib.suppress(FileExistsError):
-                self._directory.mkdir(0o700)
-            self._root = os.open(self._directory, os.O_RDONLY | os.O_DIRECTORY)
-            self._devices[os.fstat(self._root).st_dev] = self._root
-            self._maker = stack.enter_context(Maker(self._root, self._refuse))
-            stack.callback(self._close)
-            self._existing = LocalTree(self._root, WalkRules())
+        with landing_in(job, self._directory) as self._landing, contextlib.ExitStack() as stack:
+            root, self._maker = self._landing.root, self._landing.maker
+            stack.callback(self._discard_unfinished)
+            self._existing = LocalTree(root, WalkRules())
             self._comparer = Comparer(self._repo, selection.listing, self._existing)
-            self._small = stack.enter_context(SmallWriter(job, self._root, self._refuse))
+            self._small = stack.enter_context(SmallWriter(job, root, self._landing.refuse))
             threads = self._small.threads
             self._buffers = BufferPool(FETCH_SIZE, threads, self._small.allocate)
             with Pool(job, threads, "fetch") as pool:
@@ -90,26 +79,17 @@ class DirectoryRestore:
                         step()
             for folder in self._shut:
                 self._finish_folder(folder, may_wait=False)
-            for fd in self._devices.values():
-                sync_filesystem(fd)
-        for what, (first, count) in self._refusals.items():
-            more = f" and {count - 1:,} more" * (count > 1)
-            job.warn(
-                f"{what}, for {shown(first)}{more}; restore as root, to a filesystem that has them"
-            )
 
-    def _close(self) -> None:
+    def _discard_unfinished(self) -> None:
         for file in self._unfinished:
             self._maker.discard(file)
-        for fd in self._devices.values():
-            os.close(fd)
 
     def _tasks(self) -> Iterator[_Task]:
         task, folders = _Task(), list[_Folder]()
         for entry in self._selection.entries():
             while folders and not is_within(entry.path, folders[-1].path):
                 task.then.append(self._finishing(folders.pop()))
-            with self._naming(entry.path):
+            with self._landing.naming(entry.path):
                 self._make_parents(entry.path, folders)
                 if stat.S_ISDIR(entry.mode):
                     folders.append(self._make_folder(entry.path, entry))
@@ -145,7 +125,7 @@ class DirectoryRestore:
             yield _Task(size=data_size(chunks), part=(file, offset, chunks))
 
         def finish() -> None:
-            with self._naming(entry.path):
+            with self._landing.naming(entry.path):
                 self._maker.finish_file(file, has_holes=True)
             self._unfinished.remove(file)
 
@@ -166,14 +146,8 @@ class DirectoryRestore:
         return {b"/".join(each[:count]) for each in parts for count in range(1, len(each))}
 
     def _make_folder(self, path: bytes, entry: Entry | None) -> _Folder:
-        if existed := self._maker.directory(path):
-            if entry:
-                self._maker.open_up(path)
-            folder, name = self._maker.parent_of(path)
-            device = os.stat(name, dir_fd=folder, follow_symlinks=False).st_dev
-            if device not in self._devices:
-                self._devices[device] = os.open(name, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
-        elif path in self._heirs:
+        existed = self._landing.make_directory(path)
+        if entry if existed else path in self._heirs:
             self._maker.open_up(path)
         return _Folder(path, entry, existed)
 
@@ -197,14 +171,14 @@ class DirectoryRestore:
         if may_wait and (entry.mode & _OWNER_CAN_PASS != _OWNER_CAN_PASS or not entry.path):
             self._shut.append(folder)
             return
-        with self._naming(entry.path):
+        with self._landing.naming(entry.path):
             is_new = not folder.existed and entry.path not in self._heirs
             self._maker.finish_existing(entry, is_new=is_new)
 
     def _linking(self, first: bytes, path: bytes) -> Callable[[], None]:
         def link() -> None:
             if first not in self._unmade:
-                with self._naming(path):
+                with self._landing.naming(path):
                     self._maker.link(first, path)
 
         return link
@@ -219,7 +193,7 @@ class DirectoryRestore:
                 if reader.read(chunks, data):
                     self._selection.lose(file.entry.path)
                 pace_operations(self._job, task.size)
-                with self._naming(file.entry.path):
+                with self._landing.naming(file.entry.path):
                     lay_out(chunks, data, offset, file.write)
             else:
                 lost = reader.read((chunk for each in task.files for chunk in each.chunks), data)
@@ -227,21 +201,9 @@ class DirectoryRestore:
                     if any(chunk.ref in lost for chunk in entry.chunks):
                         self._selection.lose(entry.path)
                 if failure := self._small.write(task.files, data):
-                    raise self._error(failure[0], OSError(failure[1], os.strerror(failure[1])))
+                    raise self._landing.error(
+                        failure[0], OSError(failure[1], os.strerror(failure[1]))
+                    )
         self._job.count(written=task.size)
         self._job.advance(task.size)
         return task
-
-    def _refuse(self, path: bytes, what: str) -> None:
-        first, count = self._refusals.get(what, (path, 0))
-        self._refusals[what] = first, count + 1
-
-    @contextlib.contextmanager
-    def _naming(self, path: bytes) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise self._error(path, error) from error
-
-    def _error(self, path: bytes, error: OSError) -> VolumeError:
-        return volume_error(f"restore {path_text(self._directory)}/{shown(path)}", error)

@@ -5,20 +5,18 @@ metadata come last, so that no mode keeps this user from making an entry.
 """
 
 import contextlib
-import os
 import stat
 from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import cast
 
+from blockhaul.engine.files.landing import landing_in
 from blockhaul.runtime.budget import FETCH_SIZE
 from blockhaul.runtime.buffers import MIB, BufferPool, allocate, is_zero
 from blockhaul.runtime.job import Job
 from blockhaul.runtime.pool import Pool
-from blockhaul.runtime.text import path_text
-from blockhaul.trees.base import Item, OnProblem, Tree, shown
-from blockhaul.trees.target import Described, Maker, NewFile, sync_filesystem
-from blockhaul.volumes.file import explained
+from blockhaul.trees.base import Item, OnProblem, Tree
+from blockhaul.trees.target import Described, Maker, NewFile
 from blockhaul.volumes.throttled import pace_operations
 
 _MOST_FILES = 256
@@ -38,37 +36,19 @@ class DirectoryWriter:
         self._folders: list[tuple[Item, bool]] = []  # and whether each may have other xattrs
         self._links: list[tuple[bytes, bytes]] = []
         self._unmade: set[bytes] = set()
-        self._refusals: dict[str, tuple[bytes, int]] = {}
-        self._devices: dict[int, int] = {}  # a descriptor on each filesystem that is written to
 
     def run(self, pool: Pool, on_problem: OnProblem) -> None:
-        with contextlib.ExitStack() as stack, self._naming(b""):
-            with contextlib.suppress(FileExistsError):
-                self._directory.mkdir(0o700)
-            self._root = os.open(self._directory, os.O_RDONLY | os.O_DIRECTORY)
-            self._devices[os.fstat(self._root).st_dev] = self._root
-            stack.callback(self._close)
-            maker = stack.enter_context(Maker(self._root, self._refuse))
+        with landing_in(self._job, self._directory) as self._landing:
+            maker = self._landing.maker
             with pool:  # its threads must end before the descriptors do
                 pool.run(self._write_small, self._batches(maker, on_problem))
             for first, path in self._links:
                 if first not in self._unmade:
-                    with self._naming(path):
+                    with self._landing.naming(path):
                         maker.link(first, path)
             for item, existed in [*((heir, True) for heir in self._heirs), *self._folders[::-1]]:
-                with self._naming(item.path):
+                with self._landing.naming(item.path):
                     maker.finish_existing(cast(Described, item), is_new=not existed)
-            for fd in self._devices.values():
-                sync_filesystem(fd)
-        for what, (first, count) in self._refusals.items():
-            more = f" and {count - 1:,} more" * (count > 1)
-            self._job.warn(
-                f"{what}, for {shown(first)}{more}; restore as root, to a filesystem that has them"
-            )
-
-    def _close(self) -> None:
-        for fd in self._devices.values():
-            os.close(fd)
 
     def _batches(self, maker: Maker, on_problem: OnProblem) -> Iterator[list[Item]]:
         """Of small files. All else is made on the way."""
@@ -85,7 +65,7 @@ class DirectoryWriter:
                 batch.append(item)
                 size += item.size
             else:
-                with self._naming(item.path):
+                with self._landing.naming(item.path):
                     self._make(maker, item)
         yield batch
 
@@ -96,17 +76,11 @@ class DirectoryWriter:
             if not maker.special(cast(Described, item)):
                 self._unmade.add(item.path)
         else:
-            existed = maker.directory(item.path)
+            existed = self._landing.make_directory(item.path)
             if not (existed and item.path in self._above):
                 if is_unclean := existed or self._is_heir(item):
                     maker.open_up(item.path)
                 self._folders.append((item, is_unclean))
-            if existed:
-                folder, name = maker.parent_of(item.path)
-                device = os.stat(name, dir_fd=folder, follow_symlinks=False).st_dev
-                if device not in self._devices:
-                    flags = os.O_DIRECTORY | os.O_NOFOLLOW
-                    self._devices[device] = os.open(name, flags, dir_fd=folder)
 
     def _is_heir(self, item: Item) -> bool:
         return item.path.rpartition(b"/")[0] in self._above
@@ -119,11 +93,12 @@ class DirectoryWriter:
                 position += count
 
     def _write_small(self, items: list[Item]) -> None:
-        with self._buffers.borrow() as data, Maker(self._root, self._refuse) as maker:
+        landing = self._landing
+        with self._buffers.borrow() as data, Maker(landing.root, landing.refuse) as maker:
             self._tree.read_small(items, data)
             place = 0
             for item in items:
-                with self._naming(item.path), self._file(maker, item) as file:
+                with self._landing.naming(item.path), self._file(maker, item) as file:
                     self._write(file, data[place : place + item.size], 0)
                 place += item.size
 
@@ -144,10 +119,3 @@ class DirectoryWriter:
         except BaseException:
             maker.discard(file)
             raise
-
-    def _refuse(self, path: bytes, what: str) -> None:
-        first, count = self._refusals.get(what, (path, 0))
-        self._refusals[what] = first, count + 1
-
-    def _naming(self, path: bytes) -> contextlib.AbstractContextManager[None]:
-        return explained(f"restore {path_text(self._directory)}/{shown(path)}")
