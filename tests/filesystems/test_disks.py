@@ -1,7 +1,10 @@
 """Partition tables, what a restore fetches and touches, and the command line."""
 
+import io
 import os
+import re
 import sys
+import tarfile
 
 import pytest
 
@@ -126,6 +129,14 @@ def test_one_file_costs_its_own_blocks_and_a_few_more(rig, tmp_path, make, most)
     assert result.bytes_downloaded < (5 + 3) * BLOCK  # the metadata is mostly zeros
 
 
+@pytest.mark.parametrize("make", [ext_of, xfs_of, ntfs_of], ids=["ext4", "XFS", "NTFS"])
+def test_several_chosen_files_keep_their_own_content(rig, tmp_path, make):
+    files = {name: noise(BLOCK + seed, seed) for seed, name in enumerate("abc")}
+    save(rig, make(tmp_path, files))
+    extract(rig, tmp_path / "out", *files)
+    assert contents(tmp_path / "out") == files
+
+
 def test_directories_above_a_path_are_left_as_they_are_and_pass_on_no_acl(rig, disk, tmp_path):
     save(rig, disk)
     fill(out := tmp_path / "out", {"p1/etc/hosts": b"old", "p1/etc/mine": b"kept"})
@@ -139,6 +150,20 @@ def test_directories_above_a_path_are_left_as_they_are_and_pass_on_no_acl(rig, d
     assert contents(out) == {"p1/etc/hosts": b"one", "p1/etc/mine": b"kept"}
     assert (after["p1"], after["p1/etc"]["xattrs"]) == (before["p1"], before["p1/etc"]["xattrs"])
     assert after["p1/etc/hosts"]["xattrs"] == {}
+
+
+@pytest.mark.parametrize("kind", ["partitions", "NTFS"])
+def test_a_root_with_no_mode_of_its_own_leaves_the_targets_alone(rig, request, tmp_path, kind):
+    image = ntfs_of(tmp_path, {"a": b"x"}) if kind == "NTFS" else request.getfixturevalue("disk")
+    save(rig, image)
+    (out := tmp_path / "out").mkdir()
+    out.chmod(0o1750)
+    extract(rig, out)
+    assert out.stat().st_mode & 0o7777 == 0o1750
+    extract(rig, stream := io.BytesIO())
+    stream.seek(0)
+    with tarfile.open(fileobj=stream) as archive:
+        assert archive.getnames()[0] == ("a" if kind == "NTFS" else "p1")
 
 
 def test_a_user_who_is_not_root_gets_the_files(rig, tmp_path):
@@ -212,6 +237,25 @@ def test_the_command_line_lists_and_restores(cli, disk, tmp_path):  # noqa: F811
     assert outcome.failed(1, "1 path of vm.img could not be read")
     assert "p1/etc/hosts\n" in outcome.out
     assert "/p3: it is encrypted with LUKS" in outcome.err
+
+
+@pytest.mark.parametrize("ticks", [0, (1 << 63) - 1], ids=["1601", "30828"])
+def test_times_that_only_windows_has_stop_nothing(rig, cli, tmp_path, ticks):  # noqa: F811
+    image = ntfs_of(tmp_path, {})
+    (file := tmp_path / "file").write_bytes(b"old")
+    os.utime(file, (0, 1234567890))
+    tool("ntfscp", "-qt", image, file, "file")
+    stored, content = (
+        (1234567890 * 10**7 + 116444736 * 10**9).to_bytes(8, "little"),
+        image.read_bytes(),
+    )
+    assert stored in content
+    image.write_bytes(content.replace(stored, ticks.to_bytes(8, "little")))
+    cli("backup", str(image), "--name", "vm")
+    assert re.search(" (160[01]|30828)-.* file", cli("ls", "vm", "--long").out)
+    assert cli("restore", "vm", "out", "--path", "/").status == 0
+    assert (tmp_path / "out/file").read_bytes() == b"old"
+    assert cli("restore", "vm", "/dev/null", "--path", "/").status == 0
 
 
 def test_without_the_extra_it_says_how_to_install_it(cli, disk, monkeypatch):  # noqa: F811

@@ -11,7 +11,7 @@ from blockhaul.filesystems.base import Filesystem, FilesystemError, Node, damage
 from blockhaul.filesystems.layout import Layout, NoFilesystemError
 from blockhaul.runtime.errors import UsageError
 from blockhaul.runtime.job import Job
-from blockhaul.trees.base import Item, UnreadableError, is_tree_path, shown
+from blockhaul.trees.base import MADE_UP, Item, UnreadableError, is_tree_path, shown
 
 _MOST_NAMED = 100
 _TYPES = (
@@ -177,6 +177,7 @@ class Browser:
         item = Item(
             path, stat.S_IFDIR | 0o755, os.geteuid(), os.getegid(), self._made_up_at, xattrs={}
         )
+        item.device = 0 if path else MADE_UP
         return Entry(Node(0, item), None)
 
     def _entered(self, entry: Entry) -> Entry:

@@ -20,7 +20,7 @@ from blockhaul.filesystems.base import (
 from blockhaul.filesystems.library import SPARSE, Window, extents_of, load
 from blockhaul.filesystems.mapped import MappedVolume, Run, read_at
 from blockhaul.filesystems.signatures import NTFS
-from blockhaul.trees.base import Item, UnreadableError, Xattrs, shown
+from blockhaul.trees.base import MADE_UP, Item, UnreadableError, Xattrs, shown
 from blockhaul.volumes.base import Volume
 
 _LOG, _VOLUME, _FIRST_FILE = 2, 3, 16
@@ -88,6 +88,7 @@ class Ntfs(Filesystem):
             if tag & _NAMES_ANOTHER:
                 raise unsupported(f"it is a reparse point of the type {tag:#x}")
             item.mode = stat.S_IFDIR | 0o700
+            item.device = MADE_UP if number == self.root else 0
         elif flags & _SYSTEM and not tag and (target := _interix_target(data)):
             item.mode, item.target = stat.S_IFLNK | 0o777, _bytes(target)
         else:

@@ -28,7 +28,7 @@ from blockhaul.runtime.job import Job
 from blockhaul.runtime.pool import Pool
 from blockhaul.runtime.text import path_text
 from blockhaul.stores.base import ArchivedError
-from blockhaul.trees.base import Dense, Item
+from blockhaul.trees.base import Dense, Item, is_made_up
 from blockhaul.trees.tar import TAR_TYPES, tar_header
 from blockhaul.trees.target import Described
 from blockhaul.volumes.base import Volume, WritableVolume
@@ -111,9 +111,9 @@ def _browsing(repo: Repo, snapshot: StoredSnapshot, member: Member) -> Iterator[
 
 
 def _items(job: Job, tree: DiskTree) -> Iterator[Item]:
-    return (
-        item for item in tree.walk(job, lambda path, cause: None) if item.path not in tree.above
-    )
+    for item in tree.walk(job, lambda path, cause: None):
+        if not (item.path in tree.above or is_made_up(item.path, item.device)):
+            yield item
 
 
 def _has_content(item: Item) -> bool:
