@@ -1,5 +1,6 @@
 """A snapshot as a read-only disk."""
 
+import contextlib
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -202,3 +203,17 @@ def test_the_identity_follows_the_snapshot_and_the_overlay(rig, tmp_path):
     first = [identity(**options) for options in uses]
     assert first == [identity(**options) for options in uses]
     assert len(set(first)) == 3
+
+
+def test_a_thread_that_cannot_start_leaves_no_read_waiting(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    rig, volume = Rig(), SparseVolume.numbered(600)
+    rig.backup(volume)
+    with rig.repo.disk("disk") as opened:
+        with monkeypatch.context() as patch, contextlib.suppress(RuntimeError):
+            patch.setattr(threading.Thread, "start", refuse)
+            read(opened.disk)
+        assert read(opened.disk, 300 * BLOCK, 1) == volume.bytes()[300 * BLOCK :][:1]
+        assert read(opened.disk) == volume.bytes()

@@ -66,7 +66,7 @@ class BlockCache:
         with self._lock:
             for number, block in blocks.items():
                 del self._loading[number]
-                if block.data is not None:
+                if block.data is not None and block.error is None:
                     self._kept[number] = block
             while len(self._kept) > self._capacity:
                 self._kept.popitem(last=False)

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Self
@@ -71,6 +72,7 @@ class OnDemandVolume(Volume):
         self._ahead = ThreadPoolExecutor(max(1, budget.fetchers // 2), "blockhaul-ahead")
         self._ahead_spans = ThreadPoolExecutor(budget.fetchers, "blockhaul-ahead")
         self._spans = ThreadPoolExecutor(budget.small_fetchers, "blockhaul-fetch")
+        self._waiting: deque[Blocks] = deque()  # claimed, to be read ahead
         self._room_ahead = threading.Semaphore(cache_size // (self._step * block_size))
         self._block_size = self.least_read = block_size
         self.size = member.size
@@ -138,10 +140,17 @@ class OnDemandVolume(Volume):
             for piece in cut([self._numbers(ahead.offset, ahead.end)], self._step):
                 if not self._room_ahead.acquire(blocking=False):
                     return
-                _, new = self._cache.claim(piece, is_ahead=True)
-                self._ahead.submit(self._load_ahead, new)
+                self._waiting.append(self._cache.claim(piece, is_ahead=True)[1])
+                try:
+                    self._ahead.submit(self._load_ahead)
+                except RuntimeError:  # closed, or out of threads; readers wait for what is claimed
+                    self._load_ahead()
 
-    def _load_ahead(self, blocks: Blocks) -> None:
+    def _load_ahead(self) -> None:
+        try:
+            blocks = self._waiting.popleft()
+        except IndexError:  # a task whose thread could not start may run after all
+            return
         try:
             self._load(blocks, self._ahead_spans)
         finally:
