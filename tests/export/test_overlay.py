@@ -1,5 +1,6 @@
 """A snapshot under an overlay, and committing that."""
 
+import contextlib
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -239,3 +240,22 @@ def test_a_commit_is_right_after_an_interrupted_backup_of_that_name(rig):
     result = rig.commit()
     assert result.resumed
     assert rig.restored(result.snapshot) == volume.content()
+
+
+def test_an_overlay_that_is_named_twice_is_committed_once(rig, tmp_path):
+    with rig.disk() as opened:
+        write(0, b"mine", opened.disk, rig.model)
+    (tmp_path / "link").symlink_to(rig.overlay)
+    result = rig.repo.commit([rig.overlay, tmp_path / "link"], budget=own_budget())
+    assert rig.streamed(result.snapshot) == rig.model.bytes()
+
+
+def test_a_write_after_the_end_reaches_no_other_file(rig, tmp_path):
+    with rig.disk() as opened:
+        pass
+    with contextlib.ExitStack() as stack:
+        for _ in range(16):  # they get the descriptors that the overlay had
+            stack.enter_context((tmp_path / "bystander").open("wb"))
+        with pytest.raises(VolumeError):
+            write(0, noise(4096), opened.disk)
+    assert (tmp_path / "bystander").read_bytes() == b""

@@ -65,6 +65,6 @@ def warn_of_earlier(repo: Repo, new: Record, directory: Path) -> None:
                 continue
             if (old.repository, old.name, old.member) == (new.repository, new.name, new.member):
                 repo.job.warn(
-                    f"this is a new overlay, without the writes in {path_text(other)}; to go on "
-                    f"with those, export {old.snapshot}"
+                    f"this is a new overlay on another snapshot. The writes in {path_text(other)} "
+                    f"are in it only if committed; to go on with those, export {old.snapshot}"
                 )

@@ -1,6 +1,7 @@
 """Making a snapshot of overlays. It is a backup whose changes are known exactly."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -45,7 +46,8 @@ def commit(
     if not directories:
         raise UsageError("there is nothing to commit; give an overlay")
     with contextlib.ExitStack() as stack:
-        overlays = [stack.enter_context(open_overlay(d, must_exist=True)) for d in directories]
+        distinct = {os.path.realpath(each): each for each in directories}.values()
+        overlays = [stack.enter_context(open_overlay(d, must_exist=True)) for d in distinct]
         base, layers = _bases(repo, overlays)
         source = _Overlaid(repo, base, layers)
         name = base.record.name if options.name is None else options.name

@@ -50,9 +50,11 @@ class DiskFile:
         self._advise(0, 0, os.POSIX_FADV_NOREUSE)
 
     def close(self) -> None:
-        if self._direct_fd >= 0:
-            os.close(self._direct_fd)
-        os.close(self.fd)
+        """A late write then fails, and cannot reach the next file that gets these numbers."""
+        direct, fd, self._direct_fd, self.fd = self._direct_fd, self.fd, -1, -1
+        if direct >= 0:
+            os.close(direct)
+        os.close(fd)
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
         """Fill `buffer`, or as much of it as the file holds. Returns the count."""
