@@ -29,6 +29,8 @@ BAD_INPUT = [
     ("export db --nvme 0 --block-size 1K", 2, "512 or 4096"),
     ("export db --nvme ./socket --restore-to out", 2, "not a socket"),
     ("export db --nbd 127.0.0.1:99999 --restore-to out", 2, "65535"),
+    ("export db --nbd 0 --tls-certificates absent --restore-to out", 2, "ca-cert.pem"),
+    ("export db --nbd ./disk --restore-to out", 1, "already in use"),
     ("export db --nbd 0 --allow everyone", 2, "cannot allow"),
     ("export db --nbd 0 --max-connections 0", 2, "above 0"),
     ("export db --nbd 0 --cache-size 0", 2, "8 MiB"),
@@ -108,8 +110,13 @@ def test_a_live_restore_goes_on_after_sigterm_and_kill_9(run):
         until(lambda: Path("out").stat().st_blocks * 512 > 1 << 20)
         process.kill()
     with exported(*argv) as process:
-        assert any("is restored" in line for line in process.stderr)
+        if not process.served["disks"][0]["restored_earlier"]:  # the kill may have come late
+            assert any("is restored" in line for line in process.stderr)
         assert stop(process)[0] == 0
+    with exported(*argv, "--overwrite") as process:
+        assert process.served["disks"][0]["restored_earlier"]
+        status, messages = stop(process)
+    assert (status, messages.count("\n"), "nothing is restored" in messages) == (0, 1, True)
     assert holds("out", model.bytes())
 
 

@@ -8,9 +8,11 @@ import time
 import pytest
 
 from blockhaul import DamageError, NoSnapshotError, Repository, UsageError, VolumeError
+from blockhaul.api.exporting import open_disk
 from blockhaul.export import grains, live_restore
 from blockhaul.runtime.errors import TransientStoreError
 from tests.export.disks import Heard, by_extents, read, write
+from tests.support.devices import loop_device
 from tests.support.qemu import qemu_img, until
 from tests.support.rig import BLOCK, Rig, own_budget
 from tests.support.volumes import SparseVolume, noise
@@ -67,6 +69,7 @@ def test_the_target_ends_as_the_snapshot_with_the_clients_writes(rig, old):
             change(opened.disk, rig.model, 0)
             until(lambda: "will try again" in heard)
             assert not opened.restore.is_done
+            assert rig.target.stat().st_size == len(CONTENT)  # even if it is killed now
             assert read(opened.disk) == by_extents(opened.disk) == rig.model.bytes()
         change(opened.disk, rig.model, 1)
         assert opened.restore.wait(60)
@@ -97,6 +100,7 @@ def test_a_write_that_overtakes_a_download_is_not_overwritten(rig):
 def test_a_rerun_goes_on_and_clears_what_a_power_cut_left(rig, monkeypatch):
     with copy_cut_off(rig), rig.disk() as opened:
         write(0, noise(6 * BLOCK, 5), opened.disk, rig.model)
+    (opened.overlay / "overlay.seal").unlink()  # only an orderly end leaves one
     with rig.target.open("r+b") as file:  # writes of which the map never heard
         for offset in (50 * BLOCK, 137 * BLOCK):
             file.seek(offset)
@@ -116,8 +120,67 @@ def test_a_rerun_after_the_end_overwrites_nothing(rig):
     rig.target.write_bytes(later := noise(len(CONTENT), 8))
     with rig.disk(overwrite=True, observer=(heard := Heard())) as opened:
         assert opened.restore.wait(60)
+        assert opened.restore.ended_earlier
         assert read(opened.disk) == later
     assert "to restore it anew" in heard
+
+
+@pytest.mark.parametrize("kind", ["", pytest.param("qcow2:", marks=pytest.mark.slow)])
+def test_a_rerun_never_cuts_a_target_that_has_grown(rig, kind):
+    target, size = f"{kind}{rig.target}", 200 * BLOCK
+    with copy_cut_off(rig), rig.disk(target):
+        pass
+    qemu_img("resize", "-f", kind[:-1] or "raw", rig.target, size)
+    with open_disk(target, writable=True) as disk:
+        write(size - 4, b"tail", disk)
+    with rig.disk(target) as opened:
+        assert opened.restore.wait(60)
+        assert read(opened.disk) == CONTENT
+    with pytest.raises(VolumeError, match="has grown"), rig.disk(target):
+        pass
+    with open_disk(target) as disk:
+        assert read(disk, size - 4) == b"tail"
+
+
+def test_a_rerun_refuses_an_unfinished_target_that_was_put_to_other_use(rig):
+    with copy_cut_off(rig), rig.disk() as opened:
+        write(0, noise(4096, 5), opened.disk)
+    rig.backup(SparseVolume.of(other := noise(len(CONTENT), 8)), "other")
+    rig.repo.restore("other", rig.target, overwrite=True)
+    for _ in range(2):
+        with pytest.raises(VolumeError, match="mix two disks"), rig.disk(overwrite=True):
+            pass
+    assert rig.target.read_bytes() == other
+
+
+def test_a_crash_after_a_rerun_is_not_taken_for_a_change_by_others(rig):
+    with copy_cut_off(rig):
+        with rig.disk():
+            pass
+        with contextlib.suppress(SystemExit), rig.disk() as opened:
+            write(0, noise(4096, 5), opened.disk, rig.model)
+            raise SystemExit
+    with rig.disk() as opened:
+        assert opened.restore.wait(60)
+    assert rig.target.read_bytes() == rig.model.bytes()
+
+
+def test_a_rerun_refuses_another_device_of_the_same_name(rig, tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_bytes(b"\1" * len(CONTENT))
+    with loop_device(tmp_path / "a") as first, loop_device(tmp_path / "b") as second:
+        rig.target.symlink_to(first)
+        with copy_cut_off(rig), contextlib.suppress(SystemExit), rig.disk(overwrite=True):
+            raise SystemExit
+        (other := tmp_path / "other").symlink_to(second)
+        other.replace(rig.target)
+        with pytest.raises(VolumeError, match="is not the volume"), rig.disk(overwrite=True):
+            pass
+        other.symlink_to(first)
+        other.replace(rig.target)
+        with rig.disk() as opened:
+            assert opened.restore.wait(60)
+    assert [(tmp_path / name).read_bytes() for name in "ab"] == [CONTENT, b"\1" * len(CONTENT)]
 
 
 @pytest.mark.parametrize("fate", ["removed", "cut", "replaced"])

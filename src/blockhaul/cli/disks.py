@@ -39,6 +39,7 @@ class Opened:
             "overlay": str(backed.overlay) if backed and backed.overlay else None,
             "resumed": bool(backed and backed.resumed),
             "restore_to": backed.restore.target if backed and backed.restore else None,
+            "restored_earlier": bool(backed and backed.restore and backed.restore.ended_earlier),
         }
 
     def __str__(self) -> str:
@@ -48,6 +49,8 @@ class Opened:
             return f"{self.entry.source} itself ({size}), {mode}"
         snapshot = backed.snapshot
         what = f"{backed.member} ({size}) of snapshot {snapshot.id[:SHORT_ID]} of {snapshot.name}"
+        if backed.restore and backed.restore.ended_earlier:
+            return f"{backed.restore.target} as it is now, which was once restored from {what}"
         if backed.restore:
             goes = "goes on" if backed.resumed else "runs"
             return f"{what}, while its restore to {backed.restore.target} {goes}"

@@ -34,11 +34,14 @@ class LiveRestore:
     """It runs within its context. After a failure it tries again, for as long as that lasts."""
 
     target: str
+    ended_earlier: bool
+    """If so, nothing is copied, and the target may have changed in any way since then."""
     error: BaseException | None = None
     """Why the last attempt left something out."""
 
-    def __init__(self, attempts: "Attempts", target: str) -> None:
+    def __init__(self, attempts: "Attempts", target: str, *, ended_earlier: bool) -> None:
         self.target = target
+        self.ended_earlier = ended_earlier
         self._attempts = attempts
         self._ended = threading.Event()
         self._is_whole = False
@@ -70,7 +73,8 @@ class LiveRestore:
                 job.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
             self.error, self._is_whole = None, True
-            job.note(f"{self.target} is restored; stop the export whenever its client can move")
+            if not self.ended_earlier:
+                job.note(f"{self.target} is restored; stop the export whenever its client can move")
         except CancelledError:
             pass
         except Exception as error:
@@ -148,8 +152,10 @@ class Attempts:
                     for block in self._plan(repo, volume_map, window, damage)
                 )
                 fetch_blocks(repo, self._member, blocks, write, lose)
+                # Asked first, so that the flush covers a client's write over the last damage.
+                lacks_some = damage and self._disk.grains.count_missing(self._disk.size)
                 self._disk.flush()
-                if damage and self._disk.grains.count_missing(self._disk.size):
+                if lacks_some:
                     raise damage[0]
 
     def _plan(

@@ -22,6 +22,7 @@ from blockhaul.volumes.file import FileVolume, explained
 
 FORMAT = 1
 _RECORD, _DATA, _MAP, _RECENT = (f"overlay.{part}" for part in ("json", "data", "map", "recent"))
+_SEAL = "overlay.seal"
 _LONGEST_RECORD = 1 << 20
 
 
@@ -41,6 +42,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     size: int
     target: str | None = None  # of a live restore, which then holds the data
     target_id: str | None = None
+    target_size: int | None = None
 
 
 def read_record(directory: Path) -> Record | None:
@@ -62,6 +64,7 @@ def read_record(directory: Path) -> Record | None:
 class Overlay:
     def __init__(self, directory: Path, stack: contextlib.ExitStack) -> None:
         self.label = path_text(directory)
+        self.seal_label = path_text(directory / _SEAL)
         self.record = read_record(directory)
         self._directory = directory
         self._stack = stack
@@ -91,6 +94,22 @@ class Overlay:
         size = map_size(self.record.size)
         recent = self._open(_RECENT, size) if outlives_us else None
         return Grains(self.record.size, self._open(_MAP, size), recent)
+
+    def seal(self) -> bytes | None:
+        """What an unfinished target held when its export ended. After a crash there is none."""
+        with explained(f"read {self.seal_label}"), contextlib.suppress(FileNotFoundError):
+            return (self._directory / _SEAL).read_bytes()
+        return None
+
+    def set_seal(self, seal: bytes) -> None:
+        with explained(f"write {self.seal_label}"), NewFile(self._directory / _SEAL, 0o600) as new:
+            new.file.write(seal, 0)
+            new.publish(replace=True)
+
+    def break_seal(self) -> None:
+        with explained(f"remove {self.seal_label}"):
+            (self._directory / _SEAL).unlink(missing_ok=True)
+            sync_directory(self._directory)
 
     def _open(self, name: str, size: int) -> FileVolume:
         label = path_text(self._directory / name)

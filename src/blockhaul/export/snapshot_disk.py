@@ -13,12 +13,14 @@ from blockhaul.engine.image_mixups import refuse_volume_mixup
 from blockhaul.engine.thaw import Thawing, check_tier, needs_thawing, thaw
 from blockhaul.export import binding
 from blockhaul.export.disk import Disk
+from blockhaul.export.grains import Grains
 from blockhaul.export.layers import LayeredDisk, Layers
 from blockhaul.export.live_restore import Attempts, LiveRestore
-from blockhaul.export.live_target import LiveTarget
+from blockhaul.export.live_target import LiveTarget, Opened
 from blockhaul.export.on_demand import OnDemandVolume, check_cache_size, explaining_losses
 from blockhaul.export.overlay import Overlay, Record, open_overlay
 from blockhaul.export.precedence import Precedence
+from blockhaul.export.seal import seal_of
 from blockhaul.export.volume_disk import VolumeDisk, identity_of
 from blockhaul.repository.map_reader import MapReader, NodeReader
 from blockhaul.repository.repo import Repo
@@ -26,6 +28,7 @@ from blockhaul.repository.snapshots import Member, StoredSnapshot
 from blockhaul.runtime.errors import CancelledError, UsageError, VolumeError
 from blockhaul.runtime.job import Observer
 from blockhaul.runtime.text import path_text
+from blockhaul.volumes.base import Volume
 
 
 @dataclass(frozen=True)
@@ -106,12 +109,13 @@ class _Opener:
             disk = self._layered(overlay, Layers(base, overlay.data(), overlay.grains()))
             if record is None and overlay.record and self._options.overlay is None:
                 binding.warn_of_earlier(repo, overlay.record, directory)
-        if mark == "forgotten":
+        needs_snapshot = not (restore and restore.ended_earlier)
+        if needs_snapshot and mark == "forgotten":
             repo.job.warn(
                 f"the disk needs snapshot {snapshot.key.id}, which is forgotten; run "
                 f"`blockhaul pin {snapshot.key.id}` before the next prune"
             )
-        elif mark != "pinned":
+        elif needs_snapshot and mark != "pinned":
             repo.job.note(
                 f"the disk needs its snapshot; `blockhaul pin {snapshot.key.id}` keeps it"
             )
@@ -154,7 +158,7 @@ class _Opener:
                 thaw(repo, (ref.pack for _, ref in blocks), self._options.thawing)
 
     def _record(
-        self, snapshot: StoredSnapshot, member: Member, target_id: str | None = None
+        self, snapshot: StoredSnapshot, member: Member, target: Opened | None = None
     ) -> Record:
         return Record(
             identity=uuid.uuid4(),
@@ -166,7 +170,8 @@ class _Opener:
             root=member.root.hex(),
             size=member.size,
             target=self._options.target.name if self._options.target else None,
-            target_id=target_id,
+            target_id=target.id if target else None,
+            target_size=target.volume.size if target else None,
         )
 
     def _layered(self, overlay: Overlay, layers: Layers) -> LayeredDisk:
@@ -183,22 +188,13 @@ class _Opener:
         base: OnDemandVolume,
         target: LiveTarget,
     ) -> tuple[LayeredDisk, LiveRestore]:
-        job, size = self._repo.job, member.size
+        job, size, ended_earlier = self._repo.job, member.size, False
         if overlay.record:
             grains = overlay.grains(outlives_us=target.outlives_us)
-            if missing := grains.count_missing(size):
+            ended_earlier = not grains.count_missing(size)
+            if not ended_earlier:
                 self._thaw(snapshot, member)
-            opened = target.resume(self._stack, job, size, overlay.record.target_id)
-            if opened is None:
-                raise VolumeError(
-                    f"{target.name} is gone, or is not the volume that an earlier restore began "
-                    f"to fill; put that back, or delete {overlay.label} to start anew"
-                )
-            if not missing:
-                job.warn(
-                    f"an earlier restore to {target.name} has ended, so it is served as it is "
-                    f"now; to restore it anew, delete {overlay.label}"
-                )
+            opened = self._resume(overlay, grains, target, has_ended=ended_earlier)
         else:
             if needs_thawing(self._repo):
                 target.check(job, size)
@@ -206,8 +202,9 @@ class _Opener:
             if target.rules.overwrite:
                 refuse_volume_mixup(base, target.locator)
             opened = target.start(self._stack, job, size)
-            overlay.create(self._record(snapshot, member, opened.id))
+            overlay.create(self._record(snapshot, member, opened))
             grains = overlay.grains(outlives_us=target.outlives_us)
+        self._stack.enter_context(self._sealing(overlay, opened.volume, grains, size))
         layers = Layers(base, opened.volume, grains, upper_names_holes=target.names_holes)
         disk, observer = self._layered(overlay, layers), self._options.observer
         attempts = Attempts(
@@ -219,4 +216,48 @@ class _Opener:
             observer,
             is_clean=opened.is_new,
         )
-        return disk, self._stack.enter_context(LiveRestore(attempts, target.name))
+        restore = LiveRestore(attempts, target.name, ended_earlier=ended_earlier)
+        return disk, self._stack.enter_context(restore)
+
+    def _resume(
+        self, overlay: Overlay, grains: Grains, target: LiveTarget, *, has_ended: bool
+    ) -> Opened:
+        """Every refusal comes before the target is opened for writing."""
+        job, record, anew = self._repo.job, overlay.record, f"delete {overlay.label} to start anew"
+        assert record
+        with target.found(job, record.size, record.target_id) as volume:
+            if volume is None:
+                raise VolumeError(
+                    f"{target.name} is gone, or is not the volume that an earlier restore began "
+                    f"to fill; put that back, or {anew}"
+                )
+            if has_ended and volume.size > (record.target_size or volume.size):
+                raise VolumeError(
+                    f"{target.name} has grown since its restore ended; export it by itself with "
+                    f"--writable, or {anew}"
+                )
+            if (seal := overlay.seal()) and seal != seal_of(volume, grains, record.size):
+                raise VolumeError(
+                    f"{target.name} was changed after its restore was stopped, and to go on would "
+                    f"mix two disks; {anew}, or only {overlay.seal_label} to go on all the same"
+                )
+        opened = target.reopen(self._stack, job, volume.size)  # what was added to it is kept
+        overlay.break_seal()
+        if has_ended:
+            job.warn(
+                f"an earlier restore to {target.name} has ended, so nothing is restored, and it is "
+                f"served as it is now; to restore it anew, delete {overlay.label}"
+            )
+        return opened
+
+    @contextlib.contextmanager
+    def _sealing(
+        self, overlay: Overlay, target: Volume, grains: Grains, size: int
+    ) -> Iterator[None]:
+        """After the last flush, and not if that failed."""
+        yield
+        if grains.count_missing(size):
+            try:
+                overlay.set_seal(seal_of(target, grains, size))
+            except VolumeError as error:
+                self._repo.job.warn(f"a rerun will not notice changes to the target: {error}")
