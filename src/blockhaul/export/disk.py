@@ -22,3 +22,15 @@ class Disk(WritableVolume):
     @abstractmethod
     def compare_and_write(self, expected: memoryview, data: memoryview, offset: int) -> bool:
         """Write `data` if the range holds `expected`, with no other change in between."""
+
+    def read_at_once(self, buffer: memoryview, offset: int) -> bool:
+        """Read, unless that would wait for storage or for another request."""
+        if read := self.instant_reader(offset, len(buffer)):
+            read(buffer, offset)
+        return read is not None
+
+    def write_at_once(self, data: memoryview, offset: int) -> bool:
+        """Write, unless that would wait for storage or for another request."""
+        if is_in_memory := self.instant_reader(offset, len(data)) is not None:
+            self.write(data, offset)
+        return is_in_memory

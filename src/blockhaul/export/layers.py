@@ -77,6 +77,11 @@ class LayeredDisk(VolumeDisk):
         self.grains = layers.grains
         self._upper = layers.upper
 
+    def write_at_once(self, data: memoryview, offset: int) -> bool:
+        # The snapshot's range may be in memory, and the volume above across a network.
+        is_near = self._upper.instant_reader(offset, len(data)) is not None
+        return is_near and super().write_at_once(data, offset)
+
     def fill(self, data: memoryview, offset: int) -> None:
         """Copy up the snapshot's own data, but for the grains that a client has changed."""
         with self._alone(offset, len(data)):

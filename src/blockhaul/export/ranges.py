@@ -30,14 +30,9 @@ class Turn:
         self._over = threading.Lock()
 
     def __enter__(self) -> None:
-        start, end, is_shared = self._start, self._end, self._is_shared
         self._over.acquire()
         with self._owner._lock:
-            earlier = [
-                turn._over
-                for turn in self._owner._turns
-                if turn._start < end and start < turn._end and not (is_shared and turn._is_shared)
-            ]
+            earlier = self._earlier()
             self._owner._turns.append(self)
         try:
             for over in earlier:
@@ -46,6 +41,23 @@ class Turn:
         except BaseException:
             self.__exit__()
             raise
+
+    def enter_if_free(self) -> bool:
+        """As `__enter__`, but it gives up where that would wait."""
+        with self._owner._lock:
+            if self._owner._turns and self._earlier():
+                return False
+            self._over.acquire()
+            self._owner._turns.append(self)
+        return True
+
+    def _earlier(self) -> "list[threading.Lock]":
+        start, end, is_shared = self._start, self._end, self._is_shared
+        return [
+            turn._over
+            for turn in self._owner._turns
+            if turn._start < end and start < turn._end and not (is_shared and turn._is_shared)
+        ]
 
     def __exit__(self, *_: object) -> None:
         with self._owner._lock:

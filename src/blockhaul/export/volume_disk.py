@@ -59,6 +59,30 @@ class VolumeDisk(Disk):
         read = self._volume.instant_reader(offset, length)
         return read if read is None or self.read_only else self.read_into
 
+    def read_at_once(self, buffer: memoryview, offset: int) -> bool:
+        self._check(offset, len(buffer))
+        turn = None if self.read_only else self._ranges.shared(offset, len(buffer))
+        if turn and not turn.enter_if_free():
+            return False
+        try:
+            if read := self._volume.instant_reader(offset, len(buffer)):
+                read(buffer, offset)
+            return read is not None
+        finally:
+            if turn:
+                turn.__exit__()
+
+    def write_at_once(self, data: memoryview, offset: int) -> bool:
+        output = self._changing(offset, len(data))
+        if not (turn := self._alone(offset, len(data))).enter_if_free():
+            return False
+        try:
+            if is_in_memory := output.instant_reader(offset, len(data)) is not None:
+                output.write(data, offset)
+            return is_in_memory
+        finally:
+            turn.__exit__()
+
     def extents(self, offset: int, length: int) -> Iterator[Extent]:
         self._check(offset, length)
         if not self._names_holes:
