@@ -44,6 +44,10 @@ class VolumeError(BlockhaulError):
     """A source or a target cannot be opened, read or written."""
 
 
+class AtomicLimitError(VolumeError):
+    """The volume cannot compare and write that range in one step. Nothing was changed."""
+
+
 class BusyError(BlockhaulError):
     """Another run is backing this source up to this repository. Nothing was touched."""
 

@@ -6,7 +6,7 @@ import os
 import struct
 from typing import Any, NamedTuple
 
-from blockhaul.runtime.errors import VolumeError
+from blockhaul.runtime.errors import AtomicLimitError, VolumeError
 from blockhaul.runtime.text import path_text
 from blockhaul.volumes.rbd.library import ffi, text
 from blockhaul.volumes.rbd.place import Place
@@ -226,7 +226,7 @@ class Image:
         if count == -errno.EILSEQ:
             return False
         if count == -errno.EINVAL:
-            raise VolumeError(
+            raise AtomicLimitError(
                 f"librbd cannot compare and write {len(data)} bytes at offset {offset} of "
                 f"{self.label} in one step; stay within a stripe unit, and with Ceph 16 "
                 "within 512 bytes"
