@@ -32,6 +32,13 @@ def test_namespaces_are_numbered_by_position_unless_they_say(tmp_path):
     assert layout(tmp_path, "\ufeff" + text.replace("\n", "\r\n")) == layout(tmp_path, text)
 
 
+def test_a_tilde_is_the_home_directory(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    text = ONE.replace('"vm"', '"~/a"') + 'overlay = "~/b"\nrestore-to = "~/c"\nmember = "~"'
+    expected = NamespaceEntry("/home/me/a", "~", False, "/home/me/b", "/home/me/c", nsid=1)
+    assert layout(tmp_path, text)[0].namespaces == (expected,)
+
+
 def test_the_manuals_example_is_read(tmp_path):
     manual = (Path(__file__).parents[3] / "docs/nvme.md").read_text()
     (example,) = re.findall(r"```toml\n(.*?)```", manual, re.DOTALL)
@@ -61,6 +68,8 @@ def test_the_manuals_example_is_read(tmp_path):
         (ONE + "block-size = 1024", "choose 512 or 4096"),
         (ONE + "nsid = 0", "choose from 1 to 1024"),
         (ONE + "nsid = 2\n" + NAMESPACE, "have the nsid 2"),
+        (ONE + f'uuid = "{uuid.UUID(int=0)}"', "uuid of zeros"),
+        (SUBSYSTEM + f'{NAMESPACE}uuid = "{uuid.UUID(int=1)}"\n' * 2, "same identifier"),
         (ONE + 'uuid = "7"', "Invalid UUID"),
         (ONE.replace('"vm"', '""'), "length >= 1"),
         (ONE.replace('"vm"', '"v\\u0000m"'), "holds a NUL"),

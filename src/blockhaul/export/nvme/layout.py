@@ -7,7 +7,12 @@ from uuid import UUID
 
 import msgspec
 
-from blockhaul.export.nvme.subsystems import check_names, check_namespaces, check_nqn
+from blockhaul.export.nvme.subsystems import (
+    check_identities,
+    check_names,
+    check_namespaces,
+    check_nqn,
+)
 from blockhaul.runtime.buffers import MIB
 from blockhaul.runtime.errors import UsageError
 from blockhaul.runtime.text import path_text
@@ -72,7 +77,14 @@ def _parse(text: str) -> tuple[SubsystemEntry, ...]:
     if not layout.subsystems:
         raise UsageError(f"it has no subsystem; {_KEYS}")
     check_names([subsystem.nqn for subsystem in layout.subsystems])
-    return tuple(map(_checked, layout.subsystems, document["subsystems"]))
+    subsystems = tuple(map(_checked, layout.subsystems, document["subsystems"]))
+    check_identities(
+        (subsystem.nqn, entry.nsid, entry.uuid)
+        for subsystem in subsystems
+        for entry in subsystem.namespaces
+        if entry.uuid
+    )
+    return subsystems
 
 
 def _checked(subsystem: SubsystemEntry, table: dict[str, list[dict[str, int]]]) -> SubsystemEntry:
@@ -90,7 +102,15 @@ def _checked(subsystem: SubsystemEntry, table: dict[str, list[dict[str, int]]]) 
     check_namespaces(
         subsystem.nqn, [each.nsid for each in namespaces], (each.block_size for each in namespaces)
     )
-    return msgspec.structs.replace(subsystem, namespaces=namespaces)
+    return msgspec.structs.replace(subsystem, namespaces=tuple(map(_expanded, namespaces)))
+
+
+def _expanded(entry: NamespaceEntry) -> NamespaceEntry:
+    """As a shell would, or `~/disk` would make a directory named `~`."""
+    paths = {key: getattr(entry, key) for key in ("source", "overlay", "restore_to")}
+    return msgspec.structs.replace(
+        entry, **{key: os.path.expanduser(path) for key, path in paths.items() if path}
+    )
 
 
 _KEYS = (

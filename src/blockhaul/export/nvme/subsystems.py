@@ -102,7 +102,7 @@ def check_namespaces(nqn: str, nsids: Sequence[int], block_sizes: Iterable[int])
 
 def check_subsystems(subsystems: Sequence[Subsystem]) -> None:
     check_names([subsystem.nqn for subsystem in subsystems])
-    owners: dict[UUID, str] = {}
+    identities = []
     for subsystem in subsystems:
         nqn, namespaces = subsystem.nqn, subsystem.namespaces
         for host in subsystem.hosts:
@@ -111,16 +111,27 @@ def check_subsystems(subsystems: Sequence[Subsystem]) -> None:
             nqn, [each.nsid for each in namespaces], (each.block_size for each in namespaces)
         )
         for namespace in namespaces:
-            name = f"namespace {namespace.nsid} of {nqn}"
             if not namespace.blocks:
-                raise UsageError(f"{name} is smaller than a block; export a larger disk")
-            if not namespace.identity.int:
-                raise UsageError(f"{name} has a uuid of zeros, which hosts ignore; give another")
-            if (owner := owners.setdefault(namespace.identity, name)) != name:
                 raise UsageError(
-                    f"{owner} and {name} have the same identifier, so a host would drop one; "
-                    "give one of them its own uuid"
+                    f"namespace {namespace.nsid} of {nqn} is smaller than a block; "
+                    "export a larger disk"
                 )
+            identities.append((nqn, namespace.nsid, namespace.identity))
+    check_identities(identities)
+
+
+def check_identities(identities: Iterable[tuple[str, int, UUID]]) -> None:
+    """Each comes after its NQN and nsid."""
+    owners: dict[UUID, str] = {}
+    for nqn, nsid, identity in identities:
+        name = f"namespace {nsid} of {nqn}"
+        if not identity.int:
+            raise UsageError(f"{name} has a uuid of zeros, which hosts ignore; give another")
+        if (owner := owners.setdefault(identity, name)) != name:
+            raise UsageError(
+                f"{owner} and {name} have the same identifier, so a host would drop one; "
+                "give one of them its own uuid"
+            )
 
 
 def _repeated(values: Iterable[_T]) -> _T | None:
