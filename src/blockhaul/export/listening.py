@@ -15,9 +15,11 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+from blockhaul.export.failures import cause_of
+from blockhaul.export.sockets import shut_down
 from blockhaul.runtime.buffers import KIB, allocate, part_of
 from blockhaul.runtime.errors import BlockhaulError, UsageError
 from blockhaul.runtime.text import path_text
@@ -135,16 +137,21 @@ def checked_address(listening: Listening, *, has_guard: bool, guard: str) -> Add
     return address
 
 
-def parse_cores(text: str) -> frozenset[int]:
-    """A count such as `2`, taken from the cores that the process has, or a list: `0,4-7`, `3-3`."""
-    available = sorted(os.sched_getaffinity(0))
-    if re.fullmatch(r"[0-9]{1,5}", text) and int(text):
-        return frozenset(available[: int(text)])
-    spans = [re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", part) for part in text.split(",")]
-    ranges = [range(int(span[1]), int(span[2] or span[1]) + 1) for span in spans if span]
-    if text.isdigit() or len(ranges) < len(spans) or not all(ranges):
-        raise UsageError(f"{text!r:.40} is not a number of cores, or a list such as 0,4-7")
-    return _checked_cores({core for each in ranges for core in each})
+def check_free(address: Address) -> None:
+    """Find out early that it cannot be bound. No client can connect meanwhile."""
+    with _explaining(address):
+        if not isinstance(address, str):
+            with socket.socket(_family_of(address)) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                if probe.family == socket.AF_INET6:
+                    probe.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+                probe.bind(address)
+            return
+        os.stat(os.path.join(folder := os.path.dirname(address) or ".", "."))
+        if not os.access(folder, os.W_OK):
+            raise OSError(errno.EACCES, "")
+        if os.path.lexists(address) and not _is_abandoned(address):
+            raise OSError(errno.EADDRINUSE, "")
 
 
 def _checked_cores(cores: Collection[int]) -> frozenset[int]:
@@ -189,6 +196,24 @@ class Buffers:
                 self._free.setdefault(len(whole), []).append(whole)
 
 
+class _Rationed:
+    """Warnings, held to a rate, since clients decide how many there are."""
+
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._times: deque[float] = deque(maxlen=_WARNINGS_A_MINUTE)
+        self._lock = threading.Lock()
+
+    def __call__(self, message: str) -> None:
+        now = time.monotonic()
+        with self._lock:
+            if len(self._times) == _WARNINGS_A_MINUTE and now - self._times[0] < 60:
+                return
+            self._times.append(now)
+        with contextlib.suppress(OSError):  # a lost terminal must not stop a disk
+            self._warn(message)
+
+
 class Listener(Server):
     """Once started, calls `serve` on a thread for each client, with its socket and its name.
 
@@ -212,7 +237,8 @@ class Listener(Server):
         self._allowed = parse_networks(listening.allow)
         self._cores = _checked_cores(listening.cores)
         self._clients: dict[socket.socket, threading.Thread] = {}
-        self._warned: deque[float] = deque(maxlen=_WARNINGS_A_MINUTE)
+        self.warn = _Rationed(listening.warn)
+        self.warn_of_disk = _Rationed(listening.warn)  # or noisy clients could hide a failing disk
         self._lock = threading.Lock()
         self._closing = threading.Event()
         self._socket = _bind(address)
@@ -225,16 +251,6 @@ class Listener(Server):
 
     def start(self) -> None:
         self._acceptor.start()
-
-    def warn(self, message: str) -> None:
-        """Held to a rate, since clients decide how many there are."""
-        now = time.monotonic()
-        with self._lock:
-            if len(self._warned) == _WARNINGS_A_MINUTE and now - self._warned[0] < 60:
-                return
-            self._warned.append(now)
-        with contextlib.suppress(OSError):  # a lost terminal must not stop a disk
-            self._listening.warn(message)
 
     def close(self) -> None:
         self._closing.set()
@@ -286,8 +302,8 @@ class Listener(Server):
             host = ipaddress.ip_address(origin[0])
             if not any(host in network for network in self._allowed):
                 return "which is not among the allowed addresses"
-        if len(self._clients) >= self._listening.max_connections:
-            return f"since the limit of {self._listening.max_connections} connections is reached"
+        if len(self._clients) >= (most := self._listening.max_connections):
+            return f"since the limit of {most} connections is reached; raise --max-connections"
         return None
 
     def _run(self, client: socket.socket, name: str) -> None:
@@ -301,30 +317,32 @@ class Listener(Server):
             pass  # the client has left
         except Exception as error:  # whatever it is, it ends this connection alone
             if not self._closing.is_set():
-                is_known = isinstance(error, BlockhaulError | OSError)
-                self.warn(f"dropped {name}: {error if is_known else repr(error)}")
+                self.warn(f"dropped {name}: {cause_of(error)}")
         finally:
             with self._lock:
                 del self._clients[client]
                 client.close()
 
 
-def shut_down(connection: socket.socket) -> None:
-    """Wakes every thread that waits on it."""
-    with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
-
-
-def _bind(address: Address) -> socket.socket:
+@contextlib.contextmanager
+def _explaining(address: Address) -> Iterator[None]:
     try:
-        if isinstance(address, str):
-            return _bind_path(address)
-        family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-        return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+        yield
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
         where = path_text(address_text(address))
         raise BlockhaulError(f"cannot listen on {where}: {cause}; choose another address") from None
+
+
+def _family_of(address: tuple[str, int]) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+
+
+def _bind(address: Address) -> socket.socket:
+    with _explaining(address):
+        if isinstance(address, str):
+            return _bind_path(address)
+        return socket.create_server(address, family=_family_of(address), backlog=socket.SOMAXCONN)
 
 
 def _bind_path(path: str) -> socket.socket:

@@ -5,6 +5,7 @@ from itertools import count
 import pytest
 
 from blockhaul.export import listening
+from tests.export.clock import clock  # noqa: F401
 from tests.export.nbd.rig import Rig
 
 

@@ -74,13 +74,14 @@ def test_malformed_or_oversized_traffic_is_dropped(rig, disk, traffic, words):
     assert not disk.calls
 
 
-def test_a_client_that_stalls_is_dropped_and_one_that_is_idle_is_not(rig, disk):
+def test_a_client_that_stalls_is_dropped_and_one_that_is_idle_is_not(rig, disk, clock):
     stalls = [b"", FLAGS, OPEN[:-1], OPEN + b"\x25", OPEN + request(WRITE, 0, 4) + b"los"]
     clients = [rig.dial() for _ in stalls]
     for client, traffic in zip(clients, stalls, strict=True):
         client.send(traffic)
-    for client in clients:
-        client.rest()
+    with clock.running():
+        for client in clients:
+            client.rest()
     until(lambda: len(rig.warnings) >= len(stalls))
     assert ["did not finish" in warning for warning in rig.warnings] == [True] * len(stalls)
     assert not disk.calls
@@ -91,24 +92,28 @@ def test_a_client_that_stalls_is_dropped_and_one_that_is_idle_is_not(rig, disk):
     [(FLAGS, option(LIST)), (OPEN + request(WRITE, 0, MIB), b"x")],
     ids=["options", "payload"],
 )
-def test_a_trickle_wins_no_more_time(rig, disk, start, drip):
+def test_a_trickle_wins_no_more_time(rig, disk, clock, start, drip):
     (client := rig.dial()).send(start)
 
     def is_dropped():
         with contextlib.suppress(ConnectionError):
             client.send(drip)
-        time.sleep(0.02)
+        time.sleep(0.005)
         return rig.warnings
 
-    until(is_dropped)
+    with clock.running():
+        until(is_dropped)
     assert " in 1 s" in rig.warnings[0]
 
 
 @pytest.mark.parametrize(("structured", "instant"), [(True, True), (True, False), (False, False)])
-def test_a_client_that_takes_no_replies_holds_bounded_memory(rig, disk, held, structured, instant):
+def test_a_client_that_takes_no_replies_holds_bounded_memory(
+    rig, disk, held, clock, structured, instant
+):
     disk.instant = instant
     rig.connect(structured=structured).send(request(READ, 0, 32 * MIB) * 500)
-    rig.warned("did not take a reply")
+    with clock.running():
+        rig.warned("did not take a reply")
     assert max(held) <= MAX_BYTES
     assert sum(length for *_, length in disk.calls) < 64 * MIB
 

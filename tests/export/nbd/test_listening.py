@@ -11,9 +11,9 @@ from blockhaul.export.listening import (
     Buffers,
     Listener,
     Listening,
+    check_free,
     checked_address,
     parse_address,
-    parse_cores,
 )
 from blockhaul.runtime.buffers import KIB, address_of
 from tests.export.nbd.rig import FLUSH, READ, Gate, MemoryDisk, until
@@ -103,10 +103,13 @@ def test_connections_are_limited_and_a_place_is_freed(rig):
 
 
 def test_a_flood_of_refusals_is_not_a_flood_of_messages(rig):
-    rig.serve(MemoryDisk(KIB), allow=["127.0.0.2"])
+    rig.serve(disk := MemoryDisk(KIB), allow=["127.0.0.2"])
     for _ in range(40):
         rig.dial().rest()
     assert len(rig.warnings) == 30
+    disk.before = lambda *call: 1 // 0
+    assert rig.dial("127.0.0.2").greet().go().call(FLUSH).error
+    assert rig.warnings[30].startswith("a flush failed"), "the flood hid a failing disk"
 
 
 def test_a_socket_is_private_and_goes_with_its_server(rig, sockets):
@@ -181,13 +184,21 @@ def test_workers_are_pinned_and_their_caller_is_not(rig):
     assert (seen, os.sched_getaffinity(0)) == ([{max(cores)}], cores)
 
 
-def test_cores_are_a_count_or_a_list(monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {2, 3, 4, 7})
-    for text, cores in {"2": {2, 3}, "9": {2, 3, 4, 7}, "7-7": {7}, "2,3-4": {2, 3, 4}}.items():
-        assert parse_cores(text) == cores
-    for text in ("", "0", "1.5", "4-2", "2,", "two", "2-5"):
-        with pytest.raises(UsageError, match=r"a list such as|core 5; choose from 2,3,4,7"):
-            parse_cores(text)
+def test_a_core_that_the_process_lacks_is_refused(rig):
+    with pytest.raises(UsageError, match="core 99999; choose from"):
+        rig.serve(MemoryDisk(KIB), cores=[99999])
+
+
+def test_an_address_that_cannot_be_bound_is_known_beforehand(rig, sockets):
+    for free in (("127.0.0.1", 0), path := next(sockets)):
+        check_free(free)
+    assert not os.path.lexists(path)
+    for address in ("127.0.0.1:0", path):
+        with pytest.raises(BlockhaulError, match="already in use"):
+            check_free(parse_address(rig.serve(MemoryDisk(KIB), address).address))
+    with pytest.raises(BlockhaulError, match="No such file"):
+        check_free(next(sockets) + "/socket")
+    assert rig.connect().read(0, 1) == b"\0"
 
 
 def test_buffers_are_reused_up_to_a_limit():

@@ -1,5 +1,5 @@
-import contextlib
 import datetime
+import os
 import ssl
 
 import pytest
@@ -9,7 +9,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from blockhaul import UsageError
 from blockhaul.runtime.buffers import KIB, MIB
 from tests.export.nbd.rig import (
+    ABORT,
     ACK,
+    DISCONNECT,
     EXPORT_NAME,
     GO,
     INFO,
@@ -24,6 +26,7 @@ from tests.export.nbd.rig import (
     export,
     option,
     request,
+    until,
 )
 from tests.sources.nbd.test_tls import make_certificates
 from tests.support.volumes import noise
@@ -37,11 +40,14 @@ def pki(tmp_path):
 def secured(rig, pki, own, version=ssl.TLSVersion.TLSv1_3):
     context = ssl.create_default_context(cafile=pki / "ca-cert.pem")
     context.maximum_version = version
+    context.options &= ~getattr(ssl, "OP_IGNORE_UNEXPECTED_EOF", 0)
     if own:
         context.load_cert_chain(own / "client-cert.pem", own / "client-key.pem")
     client = rig.dial().greet()
     assert client.verdict(STARTTLS) == ACK
-    client.socket = context.wrap_socket(client.socket, server_hostname="storage")
+    client.socket = context.wrap_socket(
+        client.socket, server_hostname="storage", suppress_ragged_eofs=False
+    )
     return client
 
 
@@ -100,18 +106,27 @@ def test_a_client_without_a_good_certificate_is_dropped(rig, pki, tmp_path, kind
     rig.warned(words)
 
 
-@pytest.mark.slow
-def test_stalls_under_tls_are_dropped(rig, pki):
-    rig.serve(MemoryDisk(64 * MIB), tls=pki, timeout=2)
+def test_stalls_under_tls_are_dropped(rig, pki, clock):
+    rig.serve(MemoryDisk(64 * MIB), tls=pki, timeout=1)
     bystander = secured(rig, pki, pki).go()
-    (silent := rig.dial().greet()).option(STARTTLS)
+    bystander.call(WRITE, 1, data=noise(MIB))  # records that span many reads
+    rig.dial().greet().option(STARTTLS)
     secured(rig, pki, pki).go().send(request(READ, 0, 32 * MIB) * 4)
-    (halfway := secured(rig, pki, pki).go()).send(request(WRITE, 0, 2) + b"x")
-    for client in (silent, halfway):
-        with contextlib.suppress(ssl.SSLEOFError):
-            assert client.rest() == b""
-    rig.warned("did not take a reply")
+    secured(rig, pki, pki).go().send(request(WRITE, 0, 2) + b"x")
+    for start_of_a_record in (b"\x17\3", b"\x17\3\3\0\x40", b"\x17\3\3\0\x40x"):
+        os.write(secured(rig, pki, pki).go().socket.fileno(), start_of_a_record)
+    with clock.running():
+        until(lambda: len(rig.warnings) >= 6)
+    assert sorted(each.split()[4] for each in rig.warnings) == ["finish"] * 5 + ["take"]
     assert bystander.read(0, 1) == b"\0"
+
+
+@pytest.mark.parametrize("goodbye", [option(ABORT), option(GO, export()) + request(DISCONNECT)])
+def test_a_goodbye_ends_tls_in_good_order(rig, pki, goodbye):
+    rig.serve(MemoryDisk(KIB), tls=pki)
+    (client := secured(rig, pki, pki)).send(goodbye)
+    assert client.rest()
+    assert not rig.warnings
 
 
 def test_certificates_permit_an_address_beyond_loopback(rig, pki, withheld):

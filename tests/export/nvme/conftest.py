@@ -4,6 +4,7 @@ import pytest
 
 from blockhaul.export.listening import Listening
 from blockhaul.export.nvme import Namespace, NvmeTarget, Subsystem
+from tests.export.clock import clock  # noqa: F401
 from tests.export.nvme.rig import NQN, MemoryDisk
 from tests.support.nvme import Host
 

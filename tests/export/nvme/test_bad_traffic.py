@@ -117,26 +117,35 @@ def test_more_commands_than_a_queue_holds_end_the_connection(queue):
     ],
 )
 @pytest.mark.parametrize("is_instant", [False, True])
-@pytest.mark.slow
 def test_a_stalled_host_is_dropped_and_an_idle_one_is_not(
-    serve, connect, warnings, stall, reason, is_instant
+    serve, connect, warnings, clock, stall, reason, is_instant
 ):
     host = connect(serve(MemoryDisk(is_instant=is_instant), timeout=1))
     idle = host.io_queue()
     stall(host.io_queue())
     assert idle.read(0, 2048) == bytes(MIB)
-    eventually(lambda: warnings)
+    with clock.running():
+        eventually(lambda: warnings)
     assert f"did not {reason} within 1 s" in warnings[0]
     assert idle.read(0) == bytes(512)
 
 
 @pytest.mark.parametrize("sent", [b"", nvme.greeting()[:50], nvme.greeting()])
-def test_a_connection_that_never_connects_is_dropped(serve, disk, warnings, sent):
+def test_a_connection_that_never_connects_is_dropped(serve, disk, warnings, clock, sent):
     with plain_socket(serve(disk, timeout=0.05)) as client:
         client.sendall(sent)
-        rest_of(client)
+        with clock.running():
+            rest_of(client)
     eventually(lambda: warnings)
     assert "within 0.05 s" in warnings[0]
+
+
+def test_a_connect_must_not_overtake_a_command_that_waits_for_its_data(address, host):
+    with nvme.Queue(address) as queue:
+        queue.start_write(0, BLOCK, withhold=True)
+        with pytest.raises(nvme.TerminatedError) as caught:
+            queue.connect(*host.names, qid=1, cntlid=host.id)
+    assert caught.value.fault == SEQUENCE
 
 
 def test_a_full_queue_of_large_commands_holds_8_mib(host, queue, disk, monkeypatch):
@@ -233,6 +242,22 @@ def test_the_decoder_accepts_or_refuses_whatever_it_is_fed(digests):
     outcomes = {decode(mutated(rng, session)) for _ in range(1000)}
     assert {count for count, answer in outcomes if answer} >= set(range(len(session)))
     assert all(24 < len(answer) <= 152 for _, answer in outcomes if answer)
+
+
+def test_the_short_cut_takes_only_what_the_decoder_reads_the_same():
+    rng, taken = random.Random(0), 0
+    for _ in range(3000):
+        stream = memoryview(mutated(rng, rng.sample(io_traffic(0), 2)))
+        if plain := Inbound().plain_capsule(stream):
+            steps, position = Inbound().next_pdu(), 0
+            try:
+                while buffer := next(steps):
+                    buffer[:] = stream[position : (position := position + len(buffer))]
+            except StopIteration as stop:
+                decoded = stop.value
+            assert plain == (decoded, position)
+            taken += 1
+    assert 500 < taken < 2500
 
 
 @pytest.mark.parametrize("rounds", [60, pytest.param(600, marks=pytest.mark.slow)])

@@ -104,6 +104,7 @@ def test_two_targets_on_one_rbd_image_lose_no_step(stack, connect, ceph):
         misses = sum(pool.map(lambda queue: nvme.count_up(queue, block, 40), queues))
     assert int.from_bytes(image.call("read", block * 512, 512), "little") == 160
     assert misses
+    assert queues[0].compare_and_write(block - 2, bytes(1024), b"x" * 1024) == (0x14, 0x09)
 
 
 @pytest.mark.timeout(600)  # the first guest also waits for the kernel's download

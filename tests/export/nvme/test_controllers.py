@@ -12,7 +12,6 @@ from blockhaul.export.file_disk import file_disk
 from blockhaul.export.listening import Listening
 from blockhaul.export.nvme import Namespace, NvmeTarget, Subsystem, controllers, default_nqn
 from blockhaul.runtime.errors import UsageError, VolumeError
-from blockhaul.wire.nvme import pages
 from tests.export.nvme.rig import NQN, OTHER_NQN, MemoryDisk, ending_of, eventually
 from tests.support import nvme
 from tests.support.nvme import CC, CSTS, ENABLED, HOST_NQN, Host, Queue, StatusError
@@ -165,17 +164,15 @@ def test_a_shutdown_whose_flush_fails_is_never_complete(host, disk, warnings):
     disk.failures["flush"] = VolumeError("the disk is gone")
     host.admin.set_property(CC, ENABLED | 1 << 14)
     eventually(lambda: host.admin.get_property(CSTS) == 0b0011)
-    assert warnings == [f"{NQN}: the disk is gone"]
+    assert warnings == [f"{NQN}: a flush failed: the disk is gone"]
 
 
-def test_a_silent_host_loses_its_controller_and_no_other(
-    address, connect, queue, warnings, monkeypatch
-):
-    monkeypatch.setattr(pages, "KEEP_ALIVE_GRAIN_MS", 0)
+def test_a_silent_host_loses_its_controller_and_no_other(address, connect, queue, warnings, clock):
     silent = connect(address)
     silent_queue = silent.io_queue()
     silent.admin.run(nvme.SET_FEATURES, (0x0F, 1))
-    ending_of(silent_queue)
+    with clock.running():
+        ending_of(silent_queue)
     eventually(lambda: any("no keep-alive" in warning for warning in warnings))
     assert queue.read(0) == bytes(512)
 

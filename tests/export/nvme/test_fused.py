@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from blockhaul.export.file_disk import file_disk
-from blockhaul.export.nvme import io_queue
-from blockhaul.runtime.errors import VolumeError
+from blockhaul.runtime.errors import AtomicLimitError, VolumeError
 from tests.support import nvme
 from tests.support.nvme import COMPARE, FUA, WRITE, blocks
 
@@ -75,9 +74,9 @@ def test_a_lone_half_is_aborted_and_what_follows_it_runs(queue, disk):
     assert queue.read(0, 3) == OLD + OTHER + NEW
 
 
-def test_a_first_half_that_nothing_follows_is_aborted(queue, monkeypatch):
-    monkeypatch.setattr(io_queue, "_PARTNER_PATIENCE", 0)
-    assert statuses(queue, queue.start_compare(0, OLD, fuse=1)) == [PARTNER_MISSING]
+def test_a_first_half_that_nothing_follows_is_aborted(queue, clock):
+    with clock.running():
+        assert statuses(queue, queue.start_compare(0, OLD, fuse=1)) == [PARTNER_MISSING]
     assert statuses(queue, queue.start_write(0, NEW, fuse=2)) == [PARTNER_MISSING]
 
 
@@ -136,3 +135,9 @@ def test_a_pair_can_be_durable_and_its_failure_is_no_mismatch(queue, disk):
     assert disk.calls == ["compare_and_write", "flush"]
     disk.failures["compare_and_write"] = VolumeError("the cluster is away")
     assert queue.compare_and_write(0, NEW, OLD) == (PARTNER_FAILED, 0x280)
+
+
+def test_a_pair_that_is_too_long_for_the_disk_is_not_worth_repeating(queue, disk, warnings):
+    disk.failures["compare_and_write"] = AtomicLimitError("stay within 512 bytes")
+    assert queue.compare_and_write(0, OLD * 2, NEW * 2) == (0x14, PARTNER_FAILED)
+    assert warnings[0].endswith("stay within 512 bytes")

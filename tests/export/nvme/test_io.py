@@ -204,7 +204,9 @@ def test_a_failed_read_sends_no_data_and_ends_only_itself(
     for _ in range(10):  # more than there is room for, were it not given back
         call = queue.wait(queue.start_read(0, memoryview(bytearray(size))))
         assert (call.status, call.received) == (0x281, 0)
-    assert warnings[0] == f"{NQN}: a pack is damaged"
+    assert warnings[0] == (
+        f"namespace 1 of {NQN}: a read of {size} bytes at offset 0 failed: a pack is damaged"
+    )
     disk.failures.clear()
     assert queue.read(0) == bytes(512)
 

@@ -22,7 +22,7 @@ from blockhaul.cli.documents import Document
 from blockhaul.cli.output import print_json, print_lines, say
 from blockhaul.cli.progress import Reporter
 from blockhaul.cli.statuses import DONE, INTERRUPTED
-from blockhaul.export.listening import checked_address
+from blockhaul.export.listening import check_free, checked_address
 from blockhaul.export.nvme import NamespaceEntry, SubsystemEntry, read_layout
 from blockhaul.export.nvme.subsystems import BLOCK_SIZES, check_nqn
 
@@ -101,6 +101,11 @@ def _listening(
     address = checked_address(listening, has_guard=has_guard, guard=guard)
     if arguments.nvme and isinstance(address, str):
         raise UsageError("--nvme takes HOST:PORT, such as 127.0.0.1:4420, and not a socket")
+    if arguments.tls_certificates is not None:
+        from blockhaul.export.nbd.tls import load_context  # slow to import
+
+        load_context(arguments.tls_certificates)
+    check_free(address)
     return listening
 
 

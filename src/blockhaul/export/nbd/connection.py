@@ -10,12 +10,12 @@ import errno
 from collections.abc import Callable, Iterator
 
 from blockhaul.export.disk import Disk
+from blockhaul.export.failures import failure_text, is_full
 from blockhaul.export.listening import Buffers
 from blockhaul.export.nbd.stream import Stream
 from blockhaul.export.nbd.workers import Workers
 from blockhaul.runtime.buffers import KIB, MIB, fill_zeros
 from blockhaul.runtime.errors import BlockhaulError
-from blockhaul.volumes.base import Read
 from blockhaul.wire import nbd_requests as replies
 from blockhaul.wire.nbd import REQUEST_SIZE, Command, CommandFlag, Failure, Request
 from blockhaul.wire.nbd_options import Terms
@@ -23,7 +23,6 @@ from blockhaul.wire.nbd_options import Terms
 _CHUNK = MIB
 _PIECE = 4 * MIB  # of a write or a simple reply, which are best not split
 _BATCH = 32 * KIB  # small replies leave together
-_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Connection:
@@ -74,8 +73,9 @@ class Connection:
             if request.command == Command.READ and not failure:
                 self._begin_read(request)
                 continue
-            if request.command == Command.WRITE and not failure and self._is_quick(request):
-                self._write_at_once(request)
+            is_small = request.length <= _BATCH
+            if request.command == Command.WRITE and is_small and not (failure or request.flags):
+                self._begin_small_write(request)
                 continue
             self._send_batch()
             if request.command == Command.DISCONNECT:
@@ -89,41 +89,35 @@ class Connection:
                 self._workers.submit(request, self._workers.take(size))
 
     def _begin_read(self, request: Request) -> None:
-        try:
-            read = self._disk.instant_reader(request.offset, request.length)
-            if read and request.length <= _BATCH:
-                head = replies.read_header(request, self._terms, 0, request.length)
-                start = self._batched + len(head)
-                read(self._batch[start : start + request.length], request.offset)
+        length = request.length
+        if length <= _BATCH:
+            head = replies.read_header(request, self._terms, 0, length)
+            start = self._batched + len(head)
+            if _at_once(self._disk.read_at_once, self._batch[start : start + length], request):
                 self._batch[self._batched : start] = head
-                self._batched = start + request.length
+                self._batched = start + length
                 return
-        except Exception:  # a worker tries again, and reports it
-            read = None
         self._send_batch()
-        size = min(request.length, _CHUNK if self._terms.structured else _PIECE)
-        buffer = self._workers.take(size)
-        if read:
-            self._read(request, buffer, read)
+        buffer = self._workers.take(min(length, _CHUNK if self._terms.structured else _PIECE))
+        if _BATCH < length == len(buffer) and _at_once(self._disk.read_at_once, buffer, request):
+            self._stream.send(replies.read_header(request, self._terms, 0, length), buffer)
             self._workers.give(buffer)
         else:
             self._workers.submit(request, buffer)
 
-    def _is_quick(self, write: Request) -> bool:
-        """A range that is in memory need not be fetched before a part of it is changed."""
-        if write.flags or write.length > _BATCH:
-            return False
-        try:
-            return self._disk.instant_reader(write.offset, write.length) is not None
-        except Exception:  # a worker reports it, if it matters
-            return False
-
-    def _write_at_once(self, request: Request) -> None:
+    def _begin_small_write(self, request: Request) -> None:
         if not self._stream.has(request.length):
             self._send_batch()
-        reply = self._reply_to(request, self._stream.take(request.length))
-        self._batch[self._batched : self._batched + len(reply)] = reply
-        self._batched += len(reply)
+        data = self._stream.take(request.length)
+        if _at_once(self._disk.write_at_once, data, request):
+            reply = replies.done_reply(request)
+            self._batch[self._batched : self._batched + len(reply)] = reply
+            self._batched += len(reply)
+            return
+        self._send_batch()
+        buffer = self._workers.take(len(data))
+        buffer[:] = data
+        self._workers.submit(request, buffer)
 
     def _send_batch(self) -> None:
         if self._batched:
@@ -154,19 +148,19 @@ class Connection:
             return
         try:
             if request.command == Command.READ:
-                self._read(request, buffer, self._disk.read_into)
+                self._read(request, buffer)
             else:
                 self._stream.send(self._reply_to(request, buffer))
         except BaseException as error:
             self._end(error)
 
-    def _read(self, request: Request, buffer: memoryview, read: Read) -> None:
+    def _read(self, request: Request, buffer: memoryview) -> None:
         terms = self._terms
         is_split_simple = request.length > len(buffer) and not terms.structured
         with self._stream.sending if is_split_simple else contextlib.nullcontext():
             for start, piece in _pieces(request, buffer):
                 try:
-                    read(piece, request.offset + start)
+                    self._disk.read_into(piece, request.offset + start)
                 except Exception as error:
                     failure = self._failure(request, error)
                     if start and is_split_simple:
@@ -203,15 +197,19 @@ class Connection:
         return replies.done_reply(request)
 
     def _failure(self, request: Request, error: Exception) -> Failure:
-        """The cause may name the repository, so it goes to the log and not to the client."""
-        what = Command(request.command).name.lower().replace("_", " ")
-        if request.command != Command.FLUSH:
-            what += f" of {request.length} bytes at offset {request.offset}"
-        is_known = isinstance(error, BlockhaulError | OSError)
-        self._warn(f"a {what} failed: {error if is_known else repr(error)}")
-        codes = (getattr(each, "errno", None) for each in (error, error.__cause__))
-        is_full = any(code in _NO_SPACE for code in codes)  # on which QEMU pauses its guest
-        return Failure(errno.ENOSPC if is_full else errno.EIO, "see the server's messages")
+        length = request.length * (request.command != Command.FLUSH)
+        self._warn(failure_text(Command(request.command).name, request.offset, length, error))
+        code = errno.ENOSPC if is_full(error) else errno.EIO  # on ENOSPC, QEMU pauses its guest
+        return Failure(code, "see the server's messages")
+
+
+def _at_once(
+    attempt: Callable[[memoryview, int], bool], data: memoryview, request: Request
+) -> bool:
+    try:
+        return attempt(data, request.offset)
+    except Exception:  # a worker tries again, and reports it
+        return False
 
 
 def _pieces(request: Request, buffer: memoryview) -> Iterator[tuple[int, memoryview]]:

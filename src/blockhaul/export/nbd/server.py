@@ -46,8 +46,6 @@ class NbdServer(Server):
         self._timeout = listening.timeout
         self._buffers = Buffers(_SPARE_BUFFERS)
         self._tls = None
-        if tls_certificates == "":
-            raise UsageError("--tls-certificates is empty; give a directory of PEM files")
         if tls_certificates is not None:
             from blockhaul.export.nbd.tls import load_context  # slow to import
 
@@ -67,7 +65,8 @@ class NbdServer(Server):
         if terms := self._negotiate(stream):
             stream.end_handshake()
             disk = self._disks[terms.name]
-            Connection(stream, disk, terms, self._buffers, self._listener.warn).run()
+            Connection(stream, disk, terms, self._buffers, self._listener.warn_of_disk).run()
+        stream.finish()
 
     def _negotiate(self, stream: Stream) -> Terms | None:
         stream.send(GREETING)

@@ -5,19 +5,17 @@ Between requests a client may be silent for ever. Every other wait has a deadlin
 
 import math
 import socket
-import struct
 import threading
 import time
 from typing import TYPE_CHECKING, Protocol
 
-from blockhaul.export.listening import shut_down
+from blockhaul.export import sockets
 from blockhaul.runtime.buffers import KIB, MIB, Bytes
 
 if TYPE_CHECKING:
     import ssl
 
 _INBOX = 64 * KIB
-_TICKS = 8  # in a timeout
 
 
 class Transport(Protocol):
@@ -26,41 +24,30 @@ class Transport(Protocol):
 
     def send(self, head: Bytes, body: Bytes, deadline: float) -> None: ...
 
+    def finish(self, deadline: float) -> None:
+        """Tell the client that nothing was cut off."""
+
 
 class _Plain:
     def __init__(self, client: socket.socket, timeout: float) -> None:
         self._socket = client
         self._timeout = timeout
-        # With Python's own time-outs, each call would poll first, and take the GIL twice.
-        tick = struct.pack("ll", *divmod(math.ceil(min(timeout, 60) / _TICKS * 1e6), 10**6))
-        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-            client.setsockopt(socket.SOL_SOCKET, option, tick)
+        sockets.limit_waits(client, timeout)
         if client.family == socket.AF_UNIX:  # TCP's grows by itself
             client.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, MIB)
 
     def receive(self, view: memoryview, deadline: float, flags: int = 0) -> int:
         while time.monotonic() < deadline:
-            try:
-                count = self._socket.recv_into(view, 0, flags)
-            except BlockingIOError:
-                continue
-            if not count:
-                raise ConnectionError("the client has left")
-            return count
+            if count := sockets.receive(self._socket, view, flags):
+                return count
         raise TimeoutError(f"did not finish its handshake or a request in {self._timeout:g} s")
 
     def send(self, head: Bytes, body: Bytes, deadline: float) -> None:
-        while True:
-            try:
-                count = self._socket.sendmsg((head, body), (), socket.MSG_NOSIGNAL)
-            except BlockingIOError:
-                count = 0
-            if count == len(head) + len(body):
-                return
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"did not take a reply in {self._timeout:g} s")
-            body = memoryview(body)[max(0, count - len(head)) :]
-            head = memoryview(head)[count:]
+        if not sockets.send_all(self._socket, [head, body], deadline):
+            raise TimeoutError(f"did not take a reply in {self._timeout:g} s")
+
+    def finish(self, deadline: float) -> None:
+        pass
 
 
 class Stream:
@@ -79,7 +66,7 @@ class Stream:
     def start_tls(self, context: "ssl.SSLContext") -> None:
         from blockhaul.export.nbd.tls import Tls  # slow to import
 
-        self._transport = Tls(self._transport, context, self._deadline())
+        self._transport = Tls(self._transport, context, self._deadline(), self._timeout)
 
     def end_handshake(self) -> None:
         self._handshake_deadline = None
@@ -116,8 +103,11 @@ class Stream:
                 self.shut_down()  # no reply may follow half of one
                 raise
 
+    def finish(self) -> None:
+        self._transport.finish(self._deadline())
+
     def shut_down(self) -> None:
-        shut_down(self._socket)
+        sockets.shut_down(self._socket)
 
     def _deadline(self) -> float:
         return self._handshake_deadline or time.monotonic() + self._timeout

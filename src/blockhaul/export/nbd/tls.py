@@ -8,6 +8,7 @@ import contextlib
 import os
 import ssl
 import threading
+import time
 from typing import TYPE_CHECKING
 
 from blockhaul.runtime.buffers import KIB, Bytes
@@ -19,10 +20,13 @@ if TYPE_CHECKING:
     from blockhaul.export.nbd.stream import Transport
 
 _RECORD = 16 * KIB
+_RECORD_HEADER = 5  # which ends with the length of the rest
 _PIECE = 256 * KIB
 
 
 def load_context(folder: str) -> ssl.SSLContext:
+    if not folder:
+        raise UsageError("--tls-certificates is empty; give a directory of PEM files")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     context.verify_mode = ssl.CERT_REQUIRED
@@ -48,8 +52,12 @@ def load_context(folder: str) -> ssl.SSLContext:
 class Tls:
     """A Transport over another. Making it does the handshake."""
 
-    def __init__(self, inner: "Transport", context: ssl.SSLContext, deadline: float) -> None:
+    def __init__(
+        self, inner: "Transport", context: ssl.SSLContext, deadline: float, timeout: float
+    ) -> None:
         self._inner = inner
+        self._timeout = timeout
+        self._header, self._body_to_come = b"", 0  # of a record that has begun
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
         self._lock = threading.Lock()
@@ -58,12 +66,15 @@ class Tls:
             self._fetch(deadline)
 
     def receive(self, view: memoryview, deadline: float, flags: int = 0) -> int:
+        due = deadline
         while True:
             try:
                 with self._lock:
                     data = self._tls.read(min(len(view), _RECORD))
             except ssl.SSLWantReadError:
-                self._fetch(deadline)
+                has_begun = self._header or self._body_to_come
+                due = min(due, time.monotonic() + self._timeout) if has_begun else deadline
+                self._fetch(due)
                 continue
             except ssl.SSLError as error:
                 raise _explained(error) from None
@@ -81,6 +92,11 @@ class Tls:
                         self._tls.write(part)
                 records = self._outgoing.read()
             self._inner.send(records, b"", deadline)
+
+    def finish(self, deadline: float) -> None:
+        with contextlib.suppress(ssl.SSLError):  # it would go on to wait for the client's
+            self._tls.unwrap()
+        self._inner.send(self._outgoing.read(), b"", deadline)
 
     def _shake(self, deadline: float) -> bool:
         try:
@@ -100,6 +116,19 @@ class Tls:
             if self._outgoing.pending > _RECORD:  # alerts, which leave only with the next reply
                 raise ProtocolError("kept trying to renegotiate TLS")
             self._incoming.write(self._records[:count])
+        self._follow(self._records[:count])
+
+    def _follow(self, data: memoryview) -> None:
+        """OpenSSL does not say whether it holds a part of a record."""
+        position = self._body_to_come
+        while position < len(data):
+            part = data[position : position + _RECORD_HEADER - len(self._header)]
+            self._header += part
+            position += len(part)
+            if len(self._header) == _RECORD_HEADER:
+                position += int.from_bytes(self._header[-2:])
+                self._header = b""
+        self._body_to_come = position - len(data)
 
 
 def _explained(error: ssl.SSLError) -> ProtocolError:

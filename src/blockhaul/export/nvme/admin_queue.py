@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from enum import IntEnum
 
+from blockhaul.export.failures import failure_text
 from blockhaul.export.nvme import block_commands, reports
 from blockhaul.export.nvme.controllers import Controller, Controllers
 from blockhaul.export.nvme.queue_pair import QueuePair, Request
@@ -199,7 +200,7 @@ class AdminQueue:
         try:
             block_commands.flush(self._controller.subsystem.namespaces)
         except Exception as error:
-            self._warn(f"{self._controller.subsystem.nqn}: {block_commands.describe(error)}")
+            self._warn(f"{self._controller.subsystem.nqn}: {failure_text('flush', 0, 0, error)}")
             self._shutdown_status = _FATAL
         else:
             self._shutdown_status = _IS_SHUT_DOWN

@@ -1,16 +1,17 @@
 """What the I/O commands ask of a disk. All is checked before any of it is done."""
 
-import errno
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from blockhaul.export.failures import is_expected, is_full
 from blockhaul.export.nvme.subsystems import Namespace, Subsystem
-from blockhaul.runtime.errors import BlockhaulError
 from blockhaul.wire.nvme import commands
 from blockhaul.wire.nvme.commands import Command, CommandError, Io, Status
 
 _DEALLOCATE = 1 << 2
 _OPCODES = frozenset(Io)
+_TRANSFERS = frozenset({Io.READ, Io.WRITE, Io.COMPARE})
+READ, WRITE = int(Io.READ), int(Io.WRITE)  # looking a member up is slow
 
 
 class Access(NamedTuple):
@@ -31,25 +32,29 @@ def check(command: Command, subsystem: Subsystem) -> Access:
         if opcode == Io.FLUSH and command.nsid == commands.ALL_NAMESPACES:
             return Access(subsystem.namespaces)
         raise CommandError(Status.INVALID_NAMESPACE)
-    if opcode == Io.FLUSH:
-        return Access((namespace,))
-    if opcode != Io.READ and namespace.disk.read_only and _changes_data(command):
+    if opcode != READ and namespace.disk.read_only and _changes_data(command):
         raise CommandError(Status.WRITE_PROTECTED)
-    if opcode == Io.DATASET_MANAGEMENT:
-        # Linux sends room for 256 ranges, however few there are.
-        if not _ranges_size(command) <= command.sgl_length <= commands.MAX_IN_CAPSULE:
-            raise CommandError(Status.SGL_LENGTH)
-        return Access((namespace,), transfer=command.sgl_length)
+    if opcode not in _TRANSFERS:
+        return _check_others(command, namespace)
     offset, length = _in_bytes(namespace, command.first_block, command.block_count)
-    if opcode == Io.WRITE_ZEROES:
-        return Access((namespace,), offset, length)
     if length > commands.MAX_TRANSFER:
         raise CommandError(Status.INVALID_FIELD)
     if command.sgl_length != length:
         raise CommandError(Status.SGL_LENGTH)
-    if opcode == Io.READ and command.sgl_type != commands.SGL_TRANSPORT:
+    if opcode == READ and command.sgl_type != commands.SGL_TRANSPORT:
         raise CommandError(Status.SGL_TYPE)
     return Access((namespace,), offset, length, length)
+
+
+def _check_others(command: Command, namespace: Namespace) -> Access:
+    if command.opcode == Io.FLUSH:
+        return Access((namespace,))
+    if command.opcode == Io.WRITE_ZEROES:
+        return Access((namespace,), *_in_bytes(namespace, command.first_block, command.block_count))
+    # Linux sends room for 256 ranges, however few there are.
+    if not _ranges_size(command) <= command.sgl_length <= commands.MAX_IN_CAPSULE:
+        raise CommandError(Status.SGL_LENGTH)
+    return Access((namespace,), transfer=command.sgl_length)
 
 
 def execute(command: Command, access: Access, data: memoryview, *, caches_writes: bool) -> None:
@@ -94,17 +99,11 @@ def flush(namespaces: Iterable[Namespace]) -> None:
 
 def status_of(error: Exception, command: Command) -> Status:
     """For a disk's failure."""
-    if not isinstance(error, BlockhaulError | OSError):
+    if not is_expected(error):
         return Status.INTERNAL_ERROR
     if command.opcode in (Io.READ, Io.COMPARE):
         return Status.READ_ERROR
-    cause = error if isinstance(error, OSError) else error.__cause__
-    is_full = isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT)
-    return Status.CAPACITY_EXCEEDED if is_full else Status.WRITE_FAULT
-
-
-def describe(error: Exception) -> str:
-    return str(error) if isinstance(error, BlockhaulError | OSError) else repr(error)
+    return Status.CAPACITY_EXCEEDED if is_full(error) else Status.WRITE_FAULT
 
 
 def _changes_data(command: Command) -> bool:

@@ -14,13 +14,16 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from blockhaul.export.failures import failure_text
 from blockhaul.export.listening import Buffers
 from blockhaul.export.nvme import block_commands
-from blockhaul.export.nvme.block_commands import Access
+from blockhaul.export.nvme.block_commands import READ, WRITE, Access
 from blockhaul.export.nvme.controllers import Controller
 from blockhaul.export.nvme.queue_pair import QueuePair, Request
 from blockhaul.runtime.buffers import MIB
+from blockhaul.runtime.errors import AtomicLimitError
 from blockhaul.wire.nvme.commands import (
+    ALL_NAMESPACES,
     FUSE_FIRST,
     FUSE_SECOND,
     MAX_IN_CAPSULE,
@@ -94,15 +97,16 @@ class IoQueue:
             return Access(())
 
     def _start(self, request: Request) -> None:
-        task = _Task(request, self._check(request))
-        if request.command.opcode == Io.READ and not request.status:
-            if self._read_at_once(task):
-                return
-            if task.access.transfer > _SMALL:
+        access, is_read = self._check(request), request.command.opcode == READ
+        if is_read and not request.status and self._read_at_once(request, access):
+            return
+        task = _Task(request, access)
+        if is_read and not request.status:
+            if access.transfer > _SMALL:
                 self._find_room(task)
                 return
-            request.data = memoryview(bytearray(task.access.transfer))
-        self._fetch(task, request, task.access.transfer * (request.command.opcode != Io.READ))
+            request.data = memoryview(bytearray(access.transfer))
+        self._fetch(task, request, 0 if is_read else access.transfer)
         if not task.lacking:
             self._dispatch(task)
 
@@ -165,46 +169,40 @@ class IoQueue:
     def _dispatch(self, task: _Task) -> None:
         if task.request.status:
             self._finish(task)
-        elif self._is_quick_write(task):
-            self._execute(task)
-            self._finish(task, hold=True)
-        else:
+        elif not self._write_at_once(task.request, task.access):
             self._workers.submit(self._work, task)
 
-    def _is_quick_write(self, task: _Task) -> bool:
-        """Whether it is small, changes only what is in memory, and needs no flush."""
-        command, (namespaces, offset, length, _) = (
-            (task.second or task.request).command,
-            task.access,
-        )
-        if command.opcode != Io.WRITE or length > _SMALL:
+    def _write_at_once(self, request: Request, access: Access) -> bool:
+        """If it is small, changes only what is in memory, and needs no flush."""
+        command = request.command
+        if command.opcode != WRITE or access.length > _SMALL:
             return False
         if block_commands.must_be_durable(command, self._controller.caches_writes):
             return False
         try:
-            return namespaces[0].volume.instant_reader(offset, length) is not None
-        except Exception:  # a worker reports it, if it matters
+            is_done = access.namespaces[0].disk.write_at_once(request.data, access.offset)
+        except Exception:  # a worker tries again, and reports it
             return False
+        if is_done:
+            self._pair.answer(request, hold=True)
+        return is_done
 
-    def _read_at_once(self, task: _Task) -> bool:
+    def _read_at_once(self, request: Request, access: Access) -> bool:
         """What is in memory is not worth a worker."""
-        request, (namespaces, offset, length, _) = task.request, task.access
-        if request.command.forces_unit_access:
+        (namespace,), offset, length, _ = access
+        if request.command.forces_unit_access or offset + length > namespace.disk.size:
             return False
+        is_small = length <= _SMALL
+        buffer = memoryview(bytearray(length)) if is_small else self._buffers.take(length)
         try:
-            if (read := namespaces[0].volume.instant_reader(offset, length)) is None:
-                return False
-            is_small = length <= _SMALL
-            buffer = memoryview(bytearray(length)) if is_small else self._buffers.take(length)
-            read(buffer, offset)
-        except Exception as error:
-            self._blame(request, error)
-            self._pair.answer(request)
-            return True
-        self._pair.answer(request, buffer, hold=is_small)
+            is_done = namespace.disk.read_at_once(buffer, offset)
+        except Exception:  # a worker tries again, and reports it
+            is_done = False
+        if is_done:
+            self._pair.answer(request, buffer, hold=is_small)
         if not is_small:
             self._buffers.give(buffer)
-        return True
+        return is_done
 
     def _find_room(self, task: _Task | None = None, freed: int = 0) -> None:
         """Let large commands go on, in order, as far as there is room."""
@@ -218,7 +216,7 @@ class IoQueue:
                 self._room -= _cost(admitted[-1])
         for each in admitted:
             each.buffer = self._buffers.take(each.access.transfer)
-            if each.request.command.opcode == Io.READ:
+            if each.request.command.opcode == READ:
                 each.request.data = each.buffer
                 self._workers.submit(self._work, each)
             else:
@@ -250,21 +248,27 @@ class IoQueue:
         except CommandError as error:
             request.fail(error.status)
         except Exception as error:
-            self._blame(write or request, error)
-            request.fail(Status.FUSED_FAILED)  # of a pair, nothing says how the comparison went
+            self._blame(task, write or request, error)
 
-    def _blame(self, request: Request, error: Exception) -> None:
-        request.fail(block_commands.status_of(error, request.command))
-        self._warn(f"{self._controller.subsystem.nqn}: {block_commands.describe(error)}")
+    def _blame(self, task: _Task, request: Request, error: Exception) -> None:
+        command, access = request.command, task.access
+        if isinstance(error, AtomicLimitError):
+            task.request.fail(Status.ATOMIC_UNIT_EXCEEDED)
+        else:
+            request.fail(block_commands.status_of(error, command))
+            task.request.fail(Status.FUSED_FAILED)  # nothing says how a pair's comparison went
+        text = failure_text(Io(command.opcode).name, access.offset, access.length, error)
+        where = f"namespace {command.nsid} of " * (command.nsid != ALL_NAMESPACES)
+        self._warn(f"{where}{self._controller.subsystem.nqn}: {text}")
 
-    def _finish(self, task: _Task, *, hold: bool = False) -> None:
+    def _finish(self, task: _Task) -> None:
         request = task.request
-        is_read = request.command.opcode == Io.READ and not request.status
-        self._pair.answer(request, request.data if is_read else b"", hold=hold)
+        is_read = request.command.opcode == READ and not request.status
+        self._pair.answer(request, request.data if is_read else b"")
         if task.second:
             if request.status:
                 task.second.fail(Status.FUSED_FAILED)
-            self._pair.answer(task.second, hold=hold)
+            self._pair.answer(task.second)
         if task.buffer is not None:
             self._buffers.give(task.buffer)
             self._find_room(freed=_cost(task))

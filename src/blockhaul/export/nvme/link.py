@@ -1,17 +1,15 @@
 """A connection's socket. No wait on it is endless, and small messages share system calls."""
 
 import socket
-import struct
 import threading
 import time
 from collections.abc import Generator, Iterable
 from typing import TypeVar
 
-from blockhaul.export.listening import shut_down
+from blockhaul.export import sockets
 from blockhaul.runtime.buffers import KIB, Bytes
 
-_TICK = 0.25
-_INBOX_SIZE = 32 * KIB
+_INBOX_SIZE = 64 * KIB
 _MOST_HELD = 64  # pieces
 
 _T = TypeVar("_T")
@@ -30,14 +28,11 @@ class Link:
         self._deadline = 0.0
         self._unsent: list[Bytes] = []
         self._is_holding = False
-        # Python's own timeouts would add a poll to every call.
-        tick = struct.pack("ll", 0, max(1000, int(min(_TICK, timeout) * 1e6)))
-        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, tick)
-        client.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, tick)
+        sockets.limit_waits(client, timeout)
 
     def close(self) -> None:
         self.is_closed = True
-        shut_down(self._socket)
+        sockets.shut_down(self._socket)
 
     def wait(self) -> bool:
         """Whether there is something to receive. It gives up after a moment."""
@@ -46,6 +41,13 @@ class Link:
         if self._start == self._end:
             self._start, self._end = 0, self._receive(self._inbox)
         return self._start < self._end
+
+    def peek(self) -> memoryview:
+        """What has been received. It is good until the next `wait`."""
+        return self._inbox[self._start : self._end]
+
+    def skip(self, count: int) -> None:
+        self._start += count
 
     def run(self, steps: Generator[memoryview, None, _T]) -> _T:
         """Receive one message, into the buffers that its decoder yields."""
@@ -73,20 +75,9 @@ class Link:
 
     def send(self, pieces: Iterable[Bytes]) -> None:
         unsent, self._unsent = [*self._unsent, *pieces], []
-        deadline = time.monotonic() + self.timeout
-        while unsent:
-            try:
-                count = self._socket.sendmsg(unsent, (), socket.MSG_NOSIGNAL)
-            except BlockingIOError:
-                count = 0
-            if count == sum(map(len, unsent)):
-                return
-            while count >= len(unsent[0]):
-                count -= len(unsent.pop(0))
-            unsent[0] = memoryview(unsent[0])[count:]
-            if time.monotonic() > deadline:
-                self.close()  # nothing may follow half a message
-                raise TimeoutError(f"it did not take its data within {self.timeout:g} s")
+        if unsent and not sockets.send_all(self._socket, unsent, time.monotonic() + self.timeout):
+            self.close()  # nothing may follow half a message
+            raise TimeoutError(f"it did not take its data within {self.timeout:g} s")
 
     def _fill(self, buffer: memoryview) -> None:
         self._deadline = self._deadline or time.monotonic() + self.timeout
@@ -108,10 +99,4 @@ class Link:
             self._is_holding = False
             with self.turn:
                 self.send(())
-        try:
-            count = self._socket.recv_into(buffer, 0, flags)
-        except BlockingIOError:
-            return 0
-        if not count:
-            raise ConnectionAbortedError
-        return count
+        return sockets.receive(self._socket, buffer, flags)

@@ -56,6 +56,8 @@ class QueuePair:
             self.link.send([greeting])
 
     def number(self, connect: commands.Connect) -> None:
+        if self._awaited:
+            raise ProtocolError("connected while a command waited for its data", Fault.SEQUENCE)
         self._id = connect.queue
         self._size = connect.queue_size if connect.has_flow_control else 0
 
@@ -66,6 +68,9 @@ class QueuePair:
                 self._check_awaited()
             if not self.link.wait():
                 return None
+            if plain := self._inbound.plain_capsule(self.link.peek()):
+                self.link.skip(plain[1])
+                return self._admit(plain[0])
             message = self.link.run(self._inbound.next_pdu())
             if message is None:
                 continue

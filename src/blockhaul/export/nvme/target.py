@@ -50,7 +50,7 @@ class NvmeTarget(Server):
     def _warn_of_tails(self, subsystem: Subsystem) -> None:
         for namespace in subsystem.namespaces:
             if (tail := namespace.disk.size - namespace.blocks * namespace.block_size) > 0:
-                self._listener.warn(
+                self._listener.warn_of_disk(
                     f"the last {tail} bytes of namespace {namespace.nsid} of {subsystem.nqn} fill "
                     "no block, so hosts do not see them; export it read-only or over NBD for those"
                 )
@@ -76,7 +76,7 @@ class NvmeTarget(Server):
     def _queue(
         self, pair: QueuePair, connect: Connect, controller: Controller, client: socket.socket
     ) -> IoQueue | AdminQueue:
-        controllers, warn = self._controllers, self._listener.warn
+        controllers, warn = self._controllers, self._listener.warn_of_disk
         if connect.queue:
             return IoQueue(pair, controller, self._buffers, warn)
 

@@ -14,6 +14,7 @@ from blockhaul.wire.nvme.commands import MAX_IN_CAPSULE, MAX_TRANSFER, Command
 from blockhaul.wire.nvme.pdus import COMMON, DIGEST_SIZE, Fault, Framing, Pdu, ProtocolError
 
 _HEADER_SIZES = {Pdu.COMMAND: pdus.CAPSULE_HEADER_SIZE, Pdu.HOST_DATA: pdus.SHORT_HEADER_SIZE}
+_COMMAND, _PLAIN = int(Pdu.COMMAND), pdus.CAPSULE_HEADER_SIZE
 _NO_DATA = memoryview(b"")
 
 # The offsets by which a termination names a field.
@@ -71,6 +72,21 @@ class Inbound:
         """The PDU to send. `next_pdu` returns the Transfer once `buffer` is full."""
         self._transfers[cid] = Transfer(cid, buffer)  # a command has one, so its id is the tag
         return self.framing.ready_to_transfer(cid, cid, len(buffer))
+
+    def plain_capsule(self, received: memoryview) -> tuple[Capsule, int] | None:
+        """The commonest PDU and its length, if all of it is here. It saves `next_pdu`'s steps."""
+        if len(received) < _PLAIN or self.framing.header_digest or self.framing.data_digest:
+            return None
+        kind, flags, header_length, data_offset, length = COMMON.unpack_from(received)
+        if kind != _COMMAND or flags or header_length != _PLAIN or length > len(received):
+            return None
+        if length == _PLAIN:
+            data = _NO_DATA
+        elif data_offset == _PLAIN < length <= _PLAIN + MAX_IN_CAPSULE:
+            data = memoryview(bytearray(received[_PLAIN:length]))
+        else:
+            return None
+        return Capsule(Command.decode(received, COMMON.size), data, True), length
 
     def next_pdu(self) -> Generator[memoryview, None, Capsule | Transfer | None]:
         """Fill each buffer that this yields. None is for data of which more is to come.

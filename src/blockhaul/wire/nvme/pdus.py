@@ -18,7 +18,7 @@ SHORT_HEADER_SIZE = 24
 
 _GREETING = struct.Struct("<BBBBIHBBI112x")
 _TERMINATION = struct.Struct("<BBBBIHI10x")
-_RESPONSE = struct.Struct("<BBBBIQHHHH")
+_COMPLETION = struct.Struct("<QHHHH")
 TRANSFER = struct.Struct("<BBBBIHHII4x")  # adds command, tag, offset and length
 
 
@@ -32,6 +32,9 @@ class Pdu(IntEnum):
     HOST_DATA = 6
     TARGET_DATA = 7
     READY_TO_TRANSFER = 9
+
+
+_TARGET_DATA = int(Pdu.TARGET_DATA)  # looking a member up is slow
 
 
 class Fault(IntEnum):
@@ -71,14 +74,20 @@ class Framing:
         self.data_digest = digests & DATA_DIGEST
         self._short = SHORT_HEADER_SIZE + DIGEST_SIZE * self.header_digest
         self._padding = bytes(-self._short % alignment)
+        self._data_start = self._short + len(self._padding)
+        self._data_flags = self.header_digest | self.data_digest | LAST
+        self._response_start = COMMON.pack(
+            Pdu.RESPONSE, self.header_digest, SHORT_HEADER_SIZE, 0, self._short
+        )
 
     def greeting(self) -> bytes:
         common = Pdu.IC_RESPONSE, 0, GREETING_SIZE, 0, GREETING_SIZE
         return _GREETING.pack(*common, 0, 0, self.header_digest | self.data_digest, MAX_TRANSFER)
 
     def response(self, cid: int, status: Status, result: int, queue: int, head: int) -> bytes:
-        common = Pdu.RESPONSE, self.header_digest, SHORT_HEADER_SIZE, 0, self._short
-        return self._sealed(_RESPONSE.pack(*common, result, head, queue, cid, status.encode()))
+        code = status.encode() if status else 0
+        header = self._response_start + _COMPLETION.pack(result, head, queue, cid, code)
+        return self._sealed(header) if self.header_digest else header
 
     def ready_to_transfer(self, cid: int, tag: int, length: int) -> bytes:
         common = Pdu.READY_TO_TRANSFER, self.header_digest, SHORT_HEADER_SIZE, 0, self._short
@@ -86,13 +95,21 @@ class Framing:
 
     def data(self, cid: int, data: Bytes) -> list[Bytes]:
         """All of a command's data in one PDU, in pieces so that nothing is copied."""
-        trailer = [digest(data)] if self.data_digest else []
-        start = self._short + len(self._padding)
-        flags = self.header_digest | self.data_digest | LAST
-        length = start + len(data) + DIGEST_SIZE * len(trailer)
-        common = Pdu.TARGET_DATA, flags, SHORT_HEADER_SIZE, start, length
-        header = self._sealed(TRANSFER.pack(*common, cid, 0, 0, len(data)))
-        return [header + self._padding, data, *trailer]
+        size = len(data)
+        length = self._data_start + size + (DIGEST_SIZE if self.data_digest else 0)
+        header = TRANSFER.pack(
+            _TARGET_DATA,
+            self._data_flags,
+            SHORT_HEADER_SIZE,
+            self._data_start,
+            length,
+            cid,
+            0,
+            0,
+            size,
+        )
+        header = self._sealed(header) + self._padding
+        return [header, data, digest(data)] if self.data_digest else [header, data]
 
     def _sealed(self, header: bytes) -> bytes:
         return header + digest(header) if self.header_digest else header
