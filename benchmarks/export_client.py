@@ -1,7 +1,7 @@
 """export_client.py nbd|nvme ADDRESS PATTERN SIZE DEPTH SECONDS FILE: keep requests in flight.
 
-One loop drives both protocols, each with a send for a request and buffered reads for its reply.
-It prints how many were answered, and in what time. Then it compares reads with FILE.
+One loop drives both protocols, each with a struct and a send for a request, and buffered reads.
+It prints how many were answered, and in what time. Then it checks some against FILE.
 """
 
 import contextlib
@@ -9,15 +9,18 @@ import itertools
 import os
 import random
 import socket
+import struct
 import sys
 import time
 from collections.abc import Iterator
 
 from blockhaul.wire import nbd
-from blockhaul.wire.nbd import Command, Option
+from blockhaul.wire.nbd import Option
 from tests.support import nvme
 
 CHECKS = 200
+NBD_REQUEST, NBD_REPLY = struct.Struct(">IHHQQI"), struct.Struct(">4xIQ")
+CAPSULE, NVME_REPLY = struct.Struct("<BBBBIBBHI24xI3xBQI12x"), struct.Struct("<B7xH10xHH")
 
 
 class Nbd:
@@ -34,12 +37,11 @@ class Nbd:
 
     def start(self, buffer: memoryview, offset: int, is_write: bool) -> None:
         self._open[cookie := next(self._cookies)] = buffer, is_write
-        command = Command.WRITE if is_write else Command.READ
-        request = nbd.Request(0, command, cookie, offset, len(buffer)).encode()
+        request = NBD_REQUEST.pack(0x25609513, 0, is_write, cookie, offset, len(buffer))
         self._socket.sendall(request + buffer if is_write else request)
 
     def reap(self) -> memoryview:
-        error, cookie = nbd.SimpleReply.decode(self._reader.read(nbd.SIMPLE_REPLY_SIZE))
+        error, cookie = NBD_REPLY.unpack(self._reader.read(NBD_REPLY.size))
         buffer, is_write = self._open.pop(cookie)
         if error or not (is_write or self._reader.readinto(buffer) == len(buffer)):
             sys.exit(f"a request failed with error {error}")
@@ -47,18 +49,35 @@ class Nbd:
 
 
 class Nvme:
+    """The tests' initiator only connects, since its checks would cost more than a request does."""
+
     def __init__(self, address: str, stack: contextlib.ExitStack) -> None:
         ((nqn, _, _),) = nvme.discover(address)
-        self._queue = stack.enter_context(nvme.Host(address, nqn)).io_queue()
-        self.size = self._queue.size
+        queue = stack.enter_context(nvme.Host(address, nqn)).io_queue()
+        self._socket, self.size = queue.socket, queue.size
+        self._reader = stack.enter_context(self._socket.makefile("rb"))
+        self._free = list(range(128))
+        self._open: dict[int, memoryview] = {}
 
     def start(self, buffer: memoryview, offset: int, is_write: bool) -> None:
-        start = self._queue.start_write if is_write else self._queue.start_read
-        start(offset // self._queue.block_size, buffer)
+        """A write must fit into its capsule."""
+        self._open[cid := self._free.pop()] = buffer
+        size = len(buffer)
+        kind = (72, 72 + size, nvme.WRITE) if is_write else (0, 72, nvme.READ)
+        sgl, blocks = 1 if is_write else 0x5A, size // 512 - 1
+        capsule = CAPSULE.pack(4, 0, 72, *kind, 0x40, cid, 1, size, sgl, offset // 512, blocks)
+        self._socket.sendall(capsule + buffer if is_write else capsule)
 
     def reap(self) -> memoryview:
-        call = self._queue.reap().checked()
-        return call.out or call.into
+        while True:
+            kind, data_cid, cid, status = NVME_REPLY.unpack(self._reader.read(NVME_REPLY.size))
+            if kind != 7:
+                break
+            self._reader.readinto(self._open[data_cid])
+        if kind != 5 or status:
+            sys.exit(f"a request failed with a PDU of type {kind} and status {status:#x}")
+        self._free.append(cid)
+        return self._open.pop(cid)
 
 
 def offsets(pattern: str, volume_size: int, size: int) -> Iterator[int]:
@@ -89,12 +108,11 @@ def main(
     with contextlib.ExitStack() as stack:
         client = {"nbd": Nbd, "nvme": Nvme}[protocol](address, stack)
         print(*load(client, pattern, size, depth, seconds))
-        if pattern.endswith("read"):
-            file = stack.enter_context(open(path, "rb"))
-            for offset in itertools.islice(offsets("random", client.size, size), CHECKS):
-                client.start(memoryview(bytearray(size)), offset, False)
-                if client.reap().obj != os.pread(file.fileno(), size, offset):
-                    sys.exit(f"the export differs from its source at offset {offset}")
+        file, is_write = stack.enter_context(open(path, "rb")), pattern.endswith("write")
+        for offset in itertools.islice(offsets("random", client.size, size), CHECKS):
+            client.start(memoryview(bytearray(os.urandom(8) * (size // 8))), offset, is_write)
+            if client.reap().obj != os.pread(file.fileno(), size, offset):
+                sys.exit(f"the export differs from its source at offset {offset}")
 
 
 if __name__ == "__main__":
