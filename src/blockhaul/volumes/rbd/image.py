@@ -6,7 +6,7 @@ import os
 import struct
 from typing import Any, NamedTuple
 
-from blockhaul.runtime.errors import VolumeError
+from blockhaul.runtime.errors import AtomicLimitError, VolumeError
 from blockhaul.runtime.text import path_text
 from blockhaul.volumes.rbd.library import ffi, text
 from blockhaul.volumes.rbd.place import Place
@@ -216,6 +216,23 @@ class Image:
         with ffi.from_buffer(data) as memory:
             count = self._library.rbd_write(self._handle, offset, len(data), memory)
         self._check_count(count, len(data), "write", offset)
+
+    def compare_and_write(self, expected: memoryview, data: memoryview, offset: int) -> bool:
+        """One operation of an OSD, so no client of the image comes in between."""
+        with ffi.from_buffer(expected) as old, ffi.from_buffer(data) as new:
+            count = self._library.rbd_compare_and_write(
+                self._handle, offset, len(data), old, new, ffi.new("uint64_t *"), 0
+            )
+        if count == -errno.EILSEQ:
+            return False
+        if count == -errno.EINVAL:
+            raise AtomicLimitError(
+                f"librbd cannot compare and write {len(data)} bytes at offset {offset} of "
+                f"{self.label} in one step; stay within a stripe unit, and with Ceph 16 "
+                "within 512 bytes"
+            )
+        self._check_count(count, len(data), "compare and write", offset)
+        return True
 
     def write_zeros(self, offset: int, length: int) -> None:
         # Unlike a discard, this never skips the ends of the range.
