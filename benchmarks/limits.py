@@ -14,9 +14,9 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import workloads
 from benchmarks.bench import Bench, Key, Samples
 from benchmarks.files import BLOCK, KIB, MIB, fingerprint
+from benchmarks.links import stripes
 from benchmarks.measure import BenchmarkError, Sample, UnavailableError
 from benchmarks.relay import Line
 from benchmarks.tools import Blockhaul
@@ -49,9 +49,9 @@ def rates(bench: Bench) -> Samples:
                 sample, _ = trial.time(command, source, "none")
             events = reads if rate > KIB else [(at, -(-size // BLOCK)) for at, size in reads]
             yield from _extremes(f"{flag} {value}", sample, events, rate)
-    source = workloads.compressible(bench.scratch / "volume.img", 2048 * MIB, "limits")
+    source = stripes(bench.workloads.usr(), 4, bench.scratch / "stripes.img")
     for cpus, more in (("0.25", ()), ("1", ()), ("1.5", ("--processes", "2"))):
-        level = {"0.25": "1", "1": "9", "1.5": "12"}[cpus]  # so that each lasts long enough
+        level = {"0.25": "1", "1": "7", "1.5": "9"}[cpus]  # so that each lasts long enough
         with bench.trial(US) as trial:
             with _cpu_of_backups() as used:
                 sample = trial.backup(source, "--cpus", cpus, "--compression", level, *more)

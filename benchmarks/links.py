@@ -35,7 +35,7 @@ def levels(bench: Bench) -> Samples:
     At 100 Mbit/s the source is every fourth MiB of the image of /usr, at 10 every 24th, and
     otherwise all of it. The unlimited link has no relay."""
     for case, (megabits, one_in, fixed) in _LINKS.items():
-        source = _stripes(bench.workloads.usr(), one_in, bench.scratch / "stripes.img")
+        source = stripes(bench.workloads.usr(), one_in, bench.scratch / "stripes.img")
         for level in ("auto", *fixed):
             line = megabits and Line(rate=megabits * 1e6 / 8)
             with bench.trial(US, s3=True, line=line) as trial:
@@ -53,7 +53,7 @@ def slow_link(bench: Bench) -> Samples:
             yield Key("usr", "backup", tool.label), trial.backup(bench.workloads.usr())
 
 
-def _stripes(image: Path, one_in: int, path: Path) -> Path:
+def stripes(image: Path, one_in: int, path: Path) -> Path:
     if one_in == 1:
         return image
     with image.open("rb") as source, path.open("wb") as target:

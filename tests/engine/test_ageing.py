@@ -63,9 +63,10 @@ def test_a_full_read_spends_a_share_of_what_it_found_new(rig, monkeypatch):
         change(volume, [128 * last + day], b"day")
         rig.backup(source, ageing=0)
     change(volume, range(50), b"today")
+    before = packs_of_leaf(rig, last)  # it varies with where the first backup's packs ended
     result = rig.backup(source)
     assert (result.bytes_new, result.bytes_renewed) == (50 * BLOCK, 5 * BLOCK)
-    assert packs_of_leaf(rig, last) == 8
+    assert before - 5 < packs_of_leaf(rig, last) <= before - 3
     assert rig.restored("disk") == volume.content()
 
 

@@ -171,6 +171,7 @@ def test_a_guest_that_a_full_scratch_filesystem_paused_is_resumed(site, vm, monk
         during(site, fill_and_write)
         with pytest.raises(VolumeError, match="is nearly full"):
             site.repo.backup(vm.locator)
+    vm.shell("until [ -s /mnt/late ]; do sleep 1; done")  # another write may have paused it first
     vm.shell("sync; echo 3 >/proc/sys/vm/drop_caches; grep kept /mnt/late")
 
 
