@@ -19,7 +19,6 @@ from blockhaul.engine.thaw import Thaw, Thawing, check_tier, explaining_frozen, 
 from blockhaul.repository.keyring import PackId
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import TREE, VOLUME, Member
-from blockhaul.runtime.diskio import sync_directory
 from blockhaul.runtime.errors import DamageError, UsageError
 from blockhaul.runtime.job import Job, Requests
 from blockhaul.runtime.newfile import NewFile
@@ -35,6 +34,7 @@ from blockhaul.volumes.target import (
     check_member_path,
     check_parent,
     is_stream,
+    make_directory,
     open_target,
     unshare,
 )
@@ -258,9 +258,7 @@ def _to_directory(run: Run, member: str | None, directory: Path, *, is_tree: boo
     restorers = {directory / ("" if is_tree else m.name): _restorer(run, m) for m in members}
     check_directory(directory, rules)
     if not rules.dry_run:
-        with explained(f"create {path_text(directory)}"):
-            directory.mkdir(0o700 if is_tree and not run.paths else 0o777, exist_ok=True)
-            sync_directory(directory.absolute().parent)
+        make_directory(directory, 0o700 if is_tree and not run.paths else 0o777)
     # A member that is in use stops the restore before any other is touched.
     for path, restorer in restorers.items():
         if not is_tree:

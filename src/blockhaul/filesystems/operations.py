@@ -22,7 +22,6 @@ from blockhaul.filesystems.tree import DiskTree, content_of
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import VOLUME, Member, StoredSnapshot
 from blockhaul.runtime.buffers import MIB, Bytes, allocate
-from blockhaul.runtime.diskio import sync_directory
 from blockhaul.runtime.errors import UsageError
 from blockhaul.runtime.job import Job
 from blockhaul.runtime.pool import Pool
@@ -34,7 +33,7 @@ from blockhaul.trees.target import Described
 from blockhaul.volumes.base import Volume, WritableVolume
 from blockhaul.volumes.file import explained
 from blockhaul.volumes.locator import backend_of, local_path
-from blockhaul.volumes.target import check_directory, is_stream
+from blockhaul.volumes.target import check_directory, is_stream, make_directory
 
 
 def list_in_disk(
@@ -72,9 +71,7 @@ def restore_from_disk(run: Run, member: Member, destination: Destination) -> Non
         elif path is None:
             _to_tar(job, browser, tree, cast(BinaryIO, destination))
         elif is_directory:
-            with explained(f"create {path_text(path)}"):
-                path.mkdir(exist_ok=True)
-                sync_directory(path.absolute().parent)
+            make_directory(path)
             pool = Pool(job, job.budget.fetchers, "fetch")
             DirectoryWriter(job, tree, path, tree.above).run(pool, browser.refuse)
             browser.finish("restored")

@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from blockhaul.runtime.diskio import FLOCK, DiskFile
+from blockhaul.runtime.diskio import FLOCK, DiskFile, sync_directory
 from blockhaul.runtime.errors import UsageError, VolumeError
 from blockhaul.runtime.newfile import NewFile
 from blockhaul.runtime.text import path_text
@@ -53,6 +53,13 @@ def check_directory(path: Path, rules: TargetRules) -> None:
             )
         if not rules.overwrite and path.exists() and set(os.listdir(path)) - {"lost+found"}:
             raise needs_overwrite(path_text(path), "is a directory that is not empty")
+
+
+def make_directory(path: Path, mode: int = 0o777) -> None:
+    """It may exist. Its name is durable afterwards."""
+    with explained(f"create {path_text(path)}"):
+        path.mkdir(mode, exist_ok=True)
+        sync_directory(path.absolute().parent)
 
 
 def check_member_path(path: Path) -> None:

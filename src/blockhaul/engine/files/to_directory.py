@@ -147,7 +147,7 @@ class DirectoryRestore:
 
     def _make_folder(self, path: bytes, entry: Entry | None) -> _Folder:
         existed = self._landing.make_directory(path)
-        if entry if existed else path in self._heirs:
+        if (existed and entry) or (not existed and path in self._heirs):
             self._maker.open_up(path)
         return _Folder(path, entry, existed)
 
