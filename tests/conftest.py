@@ -27,3 +27,10 @@ def isolated_environment(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("CEPH_CONF", str(home / "ceph.conf"))
     monkeypatch.setenv("LIBVIRT_DEFAULT_URI", f"qemu+unix:///system?socket={home}/libvirt-sock")
+
+
+@pytest.fixture
+def ceph(running_ceph, isolated_environment, monkeypatch):
+    """Each group of tests starts its own `running_ceph`."""
+    monkeypatch.setenv("CEPH_CONF", str(running_ceph.conf))
+    return running_ceph

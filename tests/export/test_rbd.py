@@ -9,7 +9,7 @@ from blockhaul.api.exporting import open_disk
 from blockhaul.runtime.buffers import MIB
 from tests.export.disks import Heard, by_extents, read, write
 from tests.export.test_live_restore import change, copy_cut_off, rig  # noqa: F401
-from tests.sources.rbd.conftest import ceph, running_ceph  # noqa: F401
+from tests.sources.rbd.conftest import running_ceph  # noqa: F401
 from tests.sources.rbd.disks import LAYERING, RbdDisk
 from tests.support.volumes import noise
 
@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("export-rbd")]
 
 
 @pytest.fixture
-def image(ceph):  # noqa: F811
+def image(ceph):
     return RbdDisk(ceph)
 
 

@@ -54,12 +54,6 @@ def running_ceph(tmp_path_factory):
 
 
 @pytest.fixture
-def ceph(running_ceph, isolated_environment, monkeypatch):
-    monkeypatch.setenv("CEPH_CONF", str(running_ceph.conf))
-    return running_ceph
-
-
-@pytest.fixture
 def snapshot(tmp_path, isolated_environment):
     """In the default repository. It is of 64 MiB, and starts with FIRST."""
     with open(tmp_path / "original", "wb") as file:

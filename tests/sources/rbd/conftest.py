@@ -20,12 +20,6 @@ def running_ceph(tmp_path_factory):
 
 
 @pytest.fixture
-def ceph(running_ceph, isolated_environment, monkeypatch):
-    monkeypatch.setenv("CEPH_CONF", str(running_ceph.conf))
-    return running_ceph
-
-
-@pytest.fixture
 def namespace(ceph):
     """POOL/NAMESPACE, with no image in it."""
     name = f"space{next(_NUMBERS)}"
