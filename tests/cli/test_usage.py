@@ -9,7 +9,8 @@ import pytest
 from blockhaul import Budget, Repository, RetryPolicy, __version__
 from blockhaul.cli.arguments import parse
 from blockhaul.cli.options import COMMANDS
-from blockhaul.cli.units import duration_text, parse_duration, parse_size, size_text
+from blockhaul.cli.units import parse_duration, parse_size
+from blockhaul.runtime.units import duration_text, size_text
 from tests.cli.harness import CONTENT, KIB, MIB, REPO, holds, spawn
 from tests.support.devices import loop_device
 

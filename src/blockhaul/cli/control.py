@@ -19,7 +19,7 @@ import msgspec
 
 from blockhaul.api import BlockhaulError, Budget, UsageError
 from blockhaul.cli.output import say
-from blockhaul.cli.units import counted
+from blockhaul.runtime.units import counted
 
 _NAME = "blockhaul-limits-"
 _LONGEST_MESSAGE = 4096

@@ -7,7 +7,7 @@ from blockhaul.api.costs import THAW_DAYS, Cost
 from blockhaul.cli.documents import Document, fields_of, time_document
 from blockhaul.cli.output import print_lines, print_table
 from blockhaul.cli.reports import SHORT_ID, local_time, without_empty_columns
-from blockhaul.cli.units import counted, size_text
+from blockhaul.runtime.units import counted, size_text
 
 
 def cost_document(cost: Cost) -> Document:

@@ -13,10 +13,10 @@ from blockhaul.cli.documents import Document
 from blockhaul.cli.progress import Reporter
 from blockhaul.cli.reports import SHORT_ID
 from blockhaul.cli.thawing import thawing_of
-from blockhaul.cli.units import size_text
 from blockhaul.export.nvme import NamespaceEntry
 from blockhaul.export.on_demand import LEAST_CACHE
 from blockhaul.export.source_disk import is_source
+from blockhaul.runtime.units import size_text
 
 _SNAPSHOT = "snapshot:"
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NoReturn, Self
 
 from blockhaul.api import Observer, Progress
 from blockhaul.cli.output import printable, say
-from blockhaul.cli.units import duration_text, size_text
+from blockhaul.runtime.units import duration_text, size_text
 
 if TYPE_CHECKING:
     from tqdm import tqdm

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from blockhaul.api import Affected, Extent
 from blockhaul.cli.output import print_lines
-from blockhaul.cli.units import size_text
+from blockhaul.runtime.units import size_text
 
 SHORT_ID = 8
 

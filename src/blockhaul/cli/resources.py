@@ -10,10 +10,10 @@ from typing import Any
 from blockhaul.api import Budget, Limits, UsageError
 from blockhaul.cli.control import listening
 from blockhaul.cli.output import say
-from blockhaul.cli.units import size_text
 from blockhaul.runtime import cpu_clock
 from blockhaul.runtime.machine import memory_limit
 from blockhaul.runtime.priority import lower_priority
+from blockhaul.runtime.units import size_text
 
 RATES = ("upload", "download", "read", "iops")
 

@@ -30,7 +30,7 @@ from blockhaul.cli.documents import (
 from blockhaul.cli.output import print_json, print_lines, print_table, say
 from blockhaul.cli.reports import SHORT_ID
 from blockhaul.cli.statuses import DONE, FAILED, FILES_UNREADABLE, status_of
-from blockhaul.cli.units import counted, duration_text, size_text
+from blockhaul.runtime.units import counted, duration_text, size_text
 
 _PACE = {
     "read": "reading the source",

@@ -10,7 +10,7 @@ from blockhaul.cli.output import print_json, print_lines
 from blockhaul.cli.reports import SHORT_ID, local_time
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE
 from blockhaul.cli.thawing import thaw_document, thaw_lines, thawing_of
-from blockhaul.cli.units import counted, duration_text, size_text
+from blockhaul.runtime.units import counted, duration_text, size_text
 
 
 def copy(arguments: Namespace) -> int:

@@ -10,7 +10,7 @@ from blockhaul.cli.documents import Document, extents_document, fields_of
 from blockhaul.cli.output import print_json, print_lines
 from blockhaul.cli.reports import extent_lines
 from blockhaul.cli.statuses import DONE
-from blockhaul.cli.units import counted, size_text
+from blockhaul.runtime.units import counted, size_text
 
 _SIGNS = {"added": "+", "removed": "-", "modified": "M", "metadata": "m"}
 

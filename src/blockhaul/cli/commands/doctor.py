@@ -13,8 +13,8 @@ from blockhaul.cli.documents import Document, costs_of
 from blockhaul.cli.output import print_json, print_lines, print_table
 from blockhaul.cli.resources import RATES, limit_text
 from blockhaul.cli.statuses import DONE, FAILED
-from blockhaul.cli.units import duration_text, size_text
 from blockhaul.runtime.machine import core_count, memory_limit
+from blockhaul.runtime.units import duration_text, size_text
 
 if TYPE_CHECKING:
     from blockhaul.api.diagnosing import Diagnosis

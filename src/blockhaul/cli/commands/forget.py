@@ -12,7 +12,7 @@ from blockhaul.cli.marks import report_marks
 from blockhaul.cli.output import print_json, print_lines, print_table, say
 from blockhaul.cli.reports import SHORT_ID, local_time, without_empty_columns
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE
-from blockhaul.cli.units import counted
+from blockhaul.runtime.units import counted
 
 _NEXT = "`blockhaul prune` frees the space; until then, `blockhaul forget --undo ID` takes it back"
 _REASONS = {"stand-in": "stands in for a damaged one", "future": "dated in the future"}

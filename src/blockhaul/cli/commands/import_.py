@@ -22,7 +22,7 @@ from blockhaul.cli.output import print_json, print_lines, print_table, say
 from blockhaul.cli.reports import SHORT_ID, local_time
 from blockhaul.cli.secrets import get_secret, names_secret, password_variable
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE, FAILED, FILES_UNREADABLE
-from blockhaul.cli.units import counted, duration_text, size_text
+from blockhaul.runtime.units import counted, duration_text, size_text
 
 
 def import_(arguments: Namespace) -> int:

@@ -5,7 +5,7 @@ from argparse import Namespace
 from blockhaul.cli.connect import connect
 from blockhaul.cli.output import print_json, print_lines, say
 from blockhaul.cli.statuses import DONE
-from blockhaul.cli.units import counted, duration_text
+from blockhaul.runtime.units import counted, duration_text
 
 _DAY = 86400
 _FIELDS = ("location", "block_size", "storage_class", "object_lock", "object_lock_mode")

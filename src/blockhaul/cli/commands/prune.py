@@ -10,7 +10,7 @@ from blockhaul.cli.documents import Document, time_document
 from blockhaul.cli.output import print_json, print_lines
 from blockhaul.cli.reports import shortened
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE
-from blockhaul.cli.units import counted, size_text
+from blockhaul.runtime.units import counted, size_text
 
 
 def prune(arguments: Namespace) -> int:

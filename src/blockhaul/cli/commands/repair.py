@@ -13,7 +13,7 @@ from blockhaul.cli.reports import SHORT_ID, print_affected, shortened
 from blockhaul.cli.secrets import names_secret
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE
 from blockhaul.cli.thawing import thawing_of
-from blockhaul.cli.units import counted
+from blockhaul.runtime.units import counted
 
 
 def repair(arguments: Namespace) -> int:

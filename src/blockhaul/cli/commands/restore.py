@@ -10,7 +10,7 @@ from blockhaul.cli.output import print_json, print_lines, say
 from blockhaul.cli.reports import SHORT_ID, extent_lines, shortened
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE
 from blockhaul.cli.thawing import thaw_document, thaw_lines, thawing_of
-from blockhaul.cli.units import duration_text, size_text
+from blockhaul.runtime.units import duration_text, size_text
 
 
 def restore(arguments: Namespace) -> int:

@@ -31,7 +31,7 @@ from blockhaul.cli.connect import budget_of, connect, named_repository
 from blockhaul.cli.documents import Document
 from blockhaul.cli.output import print_json, print_lines, say
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE, FAILED, FILES_UNREADABLE, status_of
-from blockhaul.cli.units import counted
+from blockhaul.runtime.units import counted
 
 
 def run(arguments: Namespace) -> int:

@@ -11,7 +11,7 @@ from blockhaul.cli.documents import listed_document
 from blockhaul.cli.output import print_json, print_table, say
 from blockhaul.cli.reports import SHORT_ID, local_time, without_empty_columns
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE, FAILED
-from blockhaul.cli.units import size_text
+from blockhaul.runtime.units import size_text
 
 _CLOCK_SLACK = 900
 

@@ -8,7 +8,7 @@ from blockhaul.cli.connect import connect
 from blockhaul.cli.output import print_json, print_table
 from blockhaul.cli.reports import SHORT_ID
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE
-from blockhaul.cli.units import counted, size_text
+from blockhaul.runtime.units import counted, size_text
 
 
 def stats(arguments: Namespace) -> int:

@@ -10,7 +10,7 @@ from blockhaul.cli.output import print_json, print_lines
 from blockhaul.cli.reports import print_affected, shortened
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE
 from blockhaul.cli.thawing import thawing_of
-from blockhaul.cli.units import counted
+from blockhaul.runtime.units import counted
 
 
 def verify(arguments: Namespace) -> int:

@@ -1,0 +1,62 @@
+"""The one way to read a TOML file of settings. Every refusal names the file and the place."""
+
+import os
+from typing import Any, TypeVar
+
+import msgspec
+
+from blockhaul.runtime.errors import UsageError
+from blockhaul.runtime.text import path_text
+
+_MIB = 1 << 20
+_WORDING = {"`object`": "a table", "`array`": "a list", "`str`": "text", "Object ": "it "}
+
+_Shape = TypeVar("_Shape")
+
+
+class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="kebab"):
+    """The base of a file's tables: keys are spelled as flags are, and a misspelt one is refused."""
+
+
+def read_settings(path: str | os.PathLike[str], shape: type[_Shape], most_mib: int = 1) -> _Shape:
+    document, _ = read_toml(path, most_mib)
+    try:
+        return shaped(document, shape)
+    except UsageError as error:
+        raise UsageError(f"{path_text(path)}: {error}; correct that") from None
+
+
+def read_toml(
+    path: str | os.PathLike[str], most_mib: int = 1
+) -> tuple[dict[str, Any], os.stat_result]:
+    """With the status of the very file that was read, for those who check who can write it."""
+    import tomllib  # slow to import
+
+    label = path_text(path)
+    try:
+        with open(path, "rb") as file:
+            content, status = file.read(most_mib * _MIB + 1), os.fstat(file.fileno())
+        if len(content) > most_mib * _MIB:
+            raise UsageError(f"{label} is larger than {most_mib} MiB; check the path")
+        return tomllib.loads(content.decode("utf-8-sig")), status
+    except OSError as error:
+        raise UsageError(f"cannot read {label}: {error.strerror}; check the path") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{label} is not UTF-8 text; save it as that") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f'{label} is not valid TOML: {error}; text and sizes need quotes, as in size = "1G"'
+        ) from None
+
+
+def shaped(table: object, shape: type[_Shape], place: str = "") -> _Shape:
+    """msgspec does not say under which key of a dict it failed: shape such entries one by one."""
+    try:
+        return msgspec.convert(table, shape)
+    except msgspec.ValidationError as error:
+        problem, _, inner = str(error).partition(" - at `$")
+        for theirs, ours in _WORDING.items():
+            problem = problem.replace(theirs, ours)
+        place = (place + inner.rstrip("`")).strip(".")
+        problem = f"at {place or 'the top'}, {problem[0].lower()}{problem[1:]}"
+        raise UsageError(f"{problem:.300}") from None
