@@ -62,7 +62,7 @@ def test_a_table_from_any_editor_reads_the_same(read, encoding, newline):
             ("0.0125", value, "at classes.STANDARD_IA.gb_month, expected a number")
             for value in ("-1", "nan", "inf", "'1'", "true")
         ),
-        ("0.0125", "0,0125", "it is not TOML"),
+        ("0.0125", "0,0125", "not valid TOML"),
         ("2026-05-01", "'May'", "at date, expected a date such as"),
         ("[classes.STANDARD]", "[classes.standard]", "it has no [classes.STANDARD]"),
         ("[classes.STANDARD]", "classes.X = 3\n[classes.STANDARD]", "classes.X, expected a table"),
@@ -78,9 +78,9 @@ def test_a_slip_is_named_with_its_place(read, old, new, message):
     ("content", "message"),
     [
         pytest.param(b"", "no key `date`", id="empty"),
-        pytest.param(TABLE.encode("utf-16"), "not in UTF-8", id="UTF-16"),
-        pytest.param(b"#" * (2 << 20), "more than 1 MiB", id="large"),
-        pytest.param(b"a = " + b"[" * 5000, "not TOML", id="deep"),
+        pytest.param(TABLE.encode("utf-16"), "not UTF-8", id="UTF-16"),
+        pytest.param(b"#" * (2 << 20), "larger than 1 MiB", id="large"),
+        pytest.param(b"a = " + b"[" * 5000, "not valid TOML", id="deep"),
     ],
 )
 def test_what_is_no_table_is_refused(read, content, message):

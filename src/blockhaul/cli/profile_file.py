@@ -11,7 +11,6 @@ import os
 import pwd
 import re
 import stat
-import tomllib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -19,6 +18,7 @@ from blockhaul.api import UsageError
 from blockhaul.api.settings import check_setting
 from blockhaul.cli.options import add_options
 from blockhaul.cli.output import say
+from blockhaul.runtime.settings_file import read_toml
 
 SYSTEM_FILE = "/etc/blockhaul/profiles.toml"
 SECRETS = ("key-file", "password-file", "password-command")
@@ -34,7 +34,6 @@ S3_VARIABLES = {
 _TABLES = ("s3", "retention", "prune")
 _PRUNE_KEYS = ("max-unused", "grace", "dead-after", "wait")
 _NOT_FOR_PROFILES = ("help", "json", "quiet", "parent", "changed")
-_MOST_BYTES = 1 << 20
 _SECRET_ITSELF = re.compile(r"pass(word|phrase)|key|(aws.)?(secret|access|session)(?!.*file).*")
 
 Table = dict[str, Any]
@@ -75,7 +74,7 @@ def find_file(given: str | None) -> str:
 
 def read_profile(path: str, name: str) -> Table:
     """The parsed values of a profile over those of the defaults. Unset keys are left out."""
-    document, status = _read(path)
+    document, status = read_toml(path)
     try:
         _refuse_unknown("", document, ["defaults", "profiles"])
         profiles = _table("profiles", document.get("profiles", {}))
@@ -96,23 +95,6 @@ def read_profile(path: str, name: str) -> Table:
     profile = _merged(defaults, own)
     _check_writers(path, status, profile)
     return profile
-
-
-def _read(path: str) -> tuple[Table, os.stat_result]:
-    try:
-        with open(path, "rb") as file:
-            content, status = file.read(_MOST_BYTES + 1), os.fstat(file.fileno())
-        if len(content) > _MOST_BYTES:
-            raise UsageError(f"{path} is larger than 1 MiB; give the file of profiles")
-        return tomllib.loads(content.decode("utf-8-sig")), status
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}; check the path") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text; save it as that") from None
-    except (ValueError, RecursionError) as error:
-        raise UsageError(
-            f'{path} is not valid TOML: {error}; text and sizes need quotes, as in memory = "1G"'
-        ) from None
 
 
 def _table(where: str, value: object) -> Table:

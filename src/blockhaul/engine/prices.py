@@ -3,28 +3,20 @@
 import datetime
 import os
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import msgspec
 
-from blockhaul.runtime.buffers import KIB, MIB
+from blockhaul.runtime.buffers import KIB
 from blockhaul.runtime.errors import UsageError
+from blockhaul.runtime.settings_file import read_toml, shaped
 
 GB = 1 << 30
 DAYS_IN_MONTH = 30
 HOT = "STANDARD"
-MAX_FILE_SIZE = MIB
 BUILT_IN = Path(__file__).with_suffix(".toml")
 
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]  # which rules out nan and inf
-_Part = TypeVar("_Part")
-_WORDING = {
-    "Object contains unknown field": "there is an unknown key",
-    "Object missing required field": "there is no key",
-    "Invalid RFC3339 encoded date": "expected a date such as 2026-05-01",
-    "Expected `float`": "expected a number",
-    "Expected `object`": "expected a table",
-}
 
 
 class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -108,40 +100,16 @@ def default_prices() -> Prices:
 
 
 def read_prices(path: str | os.PathLike[str]) -> Prices:
-    import tomllib  # slow to import
-
+    table, _ = read_toml(path)
     try:
-        with open(path, "rb") as file:
-            content = file.read(MAX_FILE_SIZE + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}; check the path") from error
-    if len(content) > MAX_FILE_SIZE:
-        raise UsageError(f"{path} has more than 1 MiB, so it is no price table; check the path")
-    try:
-        table = tomllib.loads(content.decode("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not in UTF-8; save it as that") from None
-    except (ValueError, RecursionError) as error:
-        raise _bad(path, f"it is not TOML: {error}") from None
-    if isinstance(classes := table.get("classes"), dict):
-        for name, each in classes.items():  # one by one, or msgspec would not say which
-            _convert(path, each, ClassPrices, f"classes.{name}")
-    prices = _convert(path, table, Prices, "")
-    if HOT not in prices.classes:
-        raise _bad(path, f"it has no [classes.{HOT}], which metadata is priced by")
+        if isinstance(classes := table.get("classes"), dict):
+            for name, each in classes.items():
+                shaped(each, ClassPrices, f"classes.{name}")
+        prices = shaped(table, Prices)
+        if HOT not in prices.classes:
+            raise UsageError(f"it has no [classes.{HOT}], which metadata is priced by")
+    except UsageError as error:
+        raise UsageError(
+            f"cannot use the prices in {path}: {error}; {BUILT_IN} is an example"
+        ) from None
     return prices
-
-
-def _convert(path: object, table: object, kind: type[_Part], place: str) -> _Part:
-    try:
-        return msgspec.convert(table, kind)
-    except msgspec.ValidationError as error:
-        problem, _, inner = str(error).partition(" - at `$")
-        for theirs, ours in _WORDING.items():
-            problem = problem.replace(theirs, ours)
-        place = (place + inner.rstrip("`")).strip(".")
-        raise _bad(path, f"at {place or 'the top'}, {problem[0].lower()}{problem[1:]}") from None
-
-
-def _bad(path: object, problem: str) -> UsageError:
-    return UsageError(f"cannot use the prices in {path}: {problem}; {BUILT_IN} is an example")

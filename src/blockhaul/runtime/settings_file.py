@@ -9,7 +9,17 @@ from blockhaul.runtime.errors import UsageError
 from blockhaul.runtime.text import path_text
 
 _MIB = 1 << 20
-_WORDING = {"`object`": "a table", "`array`": "a list", "`str`": "text", "Object ": "it "}
+_WORDING = {
+    "Object contains unknown field": "there is an unknown key",
+    "Object missing required field": "there is no key",
+    "Invalid RFC3339 encoded date": "expected a date such as 2026-05-01",
+    "`float`": "a number",
+    "`int`": "a whole number",
+    "`bool`": "true or false",
+    "`str`": "text",
+    "`array`": "a list",
+    "`object`": "a table",
+}
 
 _Shape = TypeVar("_Shape")
 
@@ -59,4 +69,4 @@ def shaped(table: object, shape: type[_Shape], place: str = "") -> _Shape:
             problem = problem.replace(theirs, ours)
         place = (place + inner.rstrip("`")).strip(".")
         problem = f"at {place or 'the top'}, {problem[0].lower()}{problem[1:]}"
-        raise UsageError(f"{problem:.300}") from None
+        raise UsageError(f"{repr(problem)[1:-1]:.300}") from None

@@ -1,8 +1,7 @@
 """The TOML file of subsystems and namespaces. It is checked whole before any source is opened."""
 
 import os
-import tomllib
-from typing import Annotated
+from typing import Annotated, Any
 from uuid import UUID
 
 import msgspec
@@ -13,18 +12,14 @@ from blockhaul.export.nvme.subsystems import (
     check_namespaces,
     check_nqn,
 )
-from blockhaul.runtime.buffers import MIB
 from blockhaul.runtime.errors import UsageError
+from blockhaul.runtime.settings_file import Table, read_toml, shaped
 from blockhaul.runtime.text import path_text
 
 _Text = Annotated[str, msgspec.Meta(min_length=1)]
 
 
-class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="kebab"):
-    pass
-
-
-class NamespaceEntry(_Table, frozen=True, rename="kebab"):
+class NamespaceEntry(Table, frozen=True, rename="kebab"):
     """The first keys are as on the command line."""
 
     source: _Text
@@ -38,42 +33,29 @@ class NamespaceEntry(_Table, frozen=True, rename="kebab"):
     uuid: UUID | None = None
 
 
-class SubsystemEntry(_Table, frozen=True):
+class SubsystemEntry(Table, frozen=True):
     nqn: str
     namespaces: tuple[NamespaceEntry, ...] = ()
     hosts: tuple[str, ...] = ()
 
 
-class _Layout(_Table, frozen=True):
+class _Layout(Table, frozen=True):
     subsystems: tuple[SubsystemEntry, ...] = ()
 
 
 def read_layout(path: str | os.PathLike[str]) -> tuple[SubsystemEntry, ...]:
-    label = path_text(path)
+    document, _ = read_toml(path)
     try:
-        with open(path, "rb") as file:
-            content = file.read(MIB + 1)
-        if len(content) > MIB:
-            raise UsageError("it is larger than 1 MiB; give the file of subsystems")
-        return _parse(content.decode("utf-8-sig"))
-    except OSError as error:
-        raise UsageError(f"cannot read {label}: {error.strerror}; check the path") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{label} is not UTF-8 text; save it as that") from None
+        return _subsystems(document)
     except UsageError as error:
-        raise UsageError(f"{label}: {error}") from None
+        raise UsageError(f"{path_text(path)}: {error}") from None
 
 
-def _parse(text: str) -> tuple[SubsystemEntry, ...]:
+def _subsystems(document: dict[str, Any]) -> tuple[SubsystemEntry, ...]:
     try:
-        document = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"it is not valid TOML: {error}; text needs quotes") from None
-    try:
-        layout = msgspec.convert(document, _Layout)
-    except msgspec.ValidationError as error:
-        problem = str(error).replace("`$.", "`").replace("`object`", "`table`")
-        raise UsageError(f"{repr(problem)[1:-1]:.200}; {_KEYS}") from None
+        layout = shaped(document, _Layout)
+    except UsageError as error:
+        raise UsageError(f"{error}; {_KEYS}") from None
     if not layout.subsystems:
         raise UsageError(f"it has no subsystem; {_KEYS}")
     check_names([subsystem.nqn for subsystem in layout.subsystems])
