@@ -30,6 +30,7 @@ from blockhaul.engine.verify import Affected, VerifyResult
 from blockhaul.repository.proofs import Verified
 from blockhaul.repository.secrets import KeyFile, Password, Secret
 from blockhaul.runtime.budget import Budget
+from blockhaul.runtime.cancellation import Cancellation
 from blockhaul.runtime.errors import (
     BlockhaulError,
     BusyError,
@@ -38,6 +39,7 @@ from blockhaul.runtime.errors import (
     NewerFormatError,
     NoRepositoryError,
     NoSnapshotError,
+    PostCommandError,
     RepositoryExistsError,
     StoreError,
     UsageError,
@@ -59,6 +61,7 @@ __all__ = [
     "BlockhaulError",
     "Budget",
     "BusyError",
+    "Cancellation",
     "CancelledError",
     "Capture",
     "CapturedVolume",
@@ -95,6 +98,7 @@ __all__ = [
     "Outcome",
     "Password",
     "PathDiff",
+    "PostCommandError",
     "Progress",
     "PruneResult",
     "Rebuilt",

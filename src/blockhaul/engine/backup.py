@@ -19,7 +19,7 @@ from blockhaul.repository.leases import Lease, newest_parent, take_lease
 from blockhaul.repository.prunes import look
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import VOLUME, SnapshotRecord, StoredSnapshot
-from blockhaul.runtime.errors import BlockhaulError, UsageError
+from blockhaul.runtime.errors import PostCommandError, UsageError
 from blockhaul.runtime.job import Requests
 from blockhaul.runtime.text import host_name
 from blockhaul.volumes.source import Request, Source
@@ -103,7 +103,7 @@ def _backup(
         record = replace(record, members=[each for each, _ in done], avoided=run.damage.digest)
         snapshot = describe(lease.commit(record))
     if hooks.post_failure:
-        raise BlockhaulError(
+        raise PostCommandError(
             f"snapshot {snapshot.id} is saved, but {hooks.post_failure}; see its messages"
         )
     stages = {stage: job.stages[stage] for stage in _STAGES}

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from blockhaul.engine.names import check_members
-from blockhaul.runtime.errors import BlockhaulError, UsageError
+from blockhaul.runtime.errors import BlockhaulError, CancelledError, UsageError
 from blockhaul.volumes.source import Capture, CapturedTree, CapturedVolume, Request, Source
+
+_LOOK_UP_EVERY = 0.1
 
 
 class Hooks:
@@ -43,8 +45,10 @@ class Hooks:
         guard = Guard(self._pre or ":", self._post or ":", variables)
         self._stack.callback(finish)
         try:
+            while not guard.first_has_ended(_LOOK_UP_EVERY):
+                self._request.sleep(0)  # raises once the job is stopped
             status = guard.first_status()
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, CancelledError):
             guard.stop_first()  # if it hangs, the post-command would never get its turn
             raise
         if status:

@@ -52,6 +52,10 @@ class BusyError(BlockhaulError):
     """Another run is backing this source up to this repository. Nothing was touched."""
 
 
+class PostCommandError(BlockhaulError):
+    """The snapshot is saved, and the command that was to run after its instant failed."""
+
+
 class CancelledError(BlockhaulError):
     """The job was told to stop."""
 

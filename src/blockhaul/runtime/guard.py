@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import subprocess
 from collections.abc import Mapping
@@ -61,6 +62,13 @@ class Guard:
         """Wait for the first command."""
         assert self._shell.stdout
         return int(self._shell.stdout.readline() or 1)
+
+    def first_has_ended(self, seconds: float) -> bool:
+        """Wait for it, but no longer than that."""
+        assert self._shell.stdout
+        poll = select.poll()
+        poll.register(self._shell.stdout, select.POLLIN)
+        return bool(poll.poll(seconds * 1000))
 
     def stop_first(self) -> None:
         """Ask the first command to end. Only while `first_status` has not returned."""

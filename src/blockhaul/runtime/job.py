@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 from blockhaul.runtime import cpu_clock
 from blockhaul.runtime.budget import Budget
+from blockhaul.runtime.cancellation import Cancellation
 from blockhaul.runtime.errors import CancelledError
-from blockhaul.runtime.limits import Resource, portion
+from blockhaul.runtime.limits import Limits, Resource, portion
 from blockhaul.runtime.machine import core_count
 from blockhaul.runtime.meter import Meter
 
@@ -35,6 +36,8 @@ class Observer:
 
     meters: Sequence[Meter] = ()
     """The `Metrics` and `Trace` that measure the jobs that this observes."""
+    cancellation: Cancellation | None = None
+    """Stops those jobs from outside."""
 
     def progress(self, progress: Progress) -> None:
         """Called up to ten times a second."""
@@ -80,6 +83,8 @@ class Job:
         self._warnings: list[str] = []
         self._parts: set[Job] = set()
         self._phase, self._done, self._total, self._reported = "", 0, 0, 0.0
+        if self._observer.cancellation:
+            self._observer.cancellation.attach(self.fail)
 
     @property
     def seconds(self) -> float:
@@ -196,9 +201,13 @@ class Job:
 
     def pace(self, resource: Resource, amount: float) -> None:
         """Wait until the limit on a resource allows this much more."""
-        if self._rate(resource):
-            pacer = self.budget.limits.pacers[resource]
-            pacer.take(lambda rate: amount, self, lambda: self._rate(resource), self.check)
+        self._pace(self.budget.limits, resource, amount)
+
+    def _pace(self, limits: Limits | None, resource: Resource, amount: float) -> None:
+        if limits and self._rate(resource, limits):
+            pacer = limits.pacers[resource]
+            pacer.take(lambda rate: amount, self, lambda: self._rate(resource, limits), self.check)
+            self._pace(limits.outer, resource, amount)
 
     def next_portion(self, resource: Resource, most: int, seconds: float, least: int) -> int:
         """Wait to move some of `most` bytes: about `seconds` of the rate, as it is by then."""
@@ -209,7 +218,9 @@ class Job:
         def size(rate: float | None) -> int:
             return min(most, portion(rate, seconds, least))
 
-        return size(pacer.take(size, self, lambda: self._rate(resource), self.check))
+        taken = size(pacer.take(size, self, lambda: self._rate(resource), self.check))
+        self._pace(self.budget.limits.outer, resource, taken)
+        return taken
 
     def pace_cpu(self) -> None:
         """Pay for the CPU time used since the last call."""
@@ -218,10 +229,12 @@ class Job:
         else:
             cpu_clock.clock.skip()
 
-    def _rate(self, resource: Resource) -> float | None:
+    def _rate(self, resource: Resource, limits: Limits | None = None) -> float | None:
+        limits = limits or self.budget.limits
         if resource == "cpus":
-            return self.cpus if self.cpus < self._core_count else None
-        rate: float | None = getattr(self.budget.limits, resource)
+            cpus = limits.cpus or self.budget.cpus
+            return cpus if cpus < self._core_count else None
+        rate: float | None = getattr(limits, resource)
         return rate
 
     def advance(self, done: int) -> None:

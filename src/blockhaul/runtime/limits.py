@@ -44,6 +44,14 @@ class Limits:
 
     def __post_init__(self) -> None:
         self.pacers = {resource: Pacer() for resource in RESOURCES}
+        self.outer: Limits | None = None
+
+    def narrowed(self, own: "Limits") -> "Limits":
+        """For a job that keeps to `own`, and also to its share of these, as they are now."""
+        rates = {each: (getattr(self, each), getattr(own, each)) for each in RESOURCES}
+        inner = Limits(**{each: min(filter(None, rates[each]), default=None) for each in rates})
+        inner.outer = self
+        return inner
 
     def __setattr__(self, name: str, value: object) -> None:
         least = next((least for resource, least in _LEAST.items() if resource == name), None)
@@ -54,7 +62,7 @@ class Limits:
                     f"the {name} limit must be at least {least:,g}{unit}, not {value!r}; "
                     "give more, or turn it off"
                 )
-        elif not least and name != "pacers":
+        elif not least and name not in ("pacers", "outer"):
             raise UsageError(f"there is no limit {name!r}; they are {', '.join(RESOURCES)}")
         super().__setattr__(name, value)
 
