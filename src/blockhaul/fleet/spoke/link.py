@@ -1,0 +1,221 @@
+"""The spoke's requests to its hub. It only ever connects outward, and follows no redirect."""
+
+import asyncio
+import ipaddress
+import random
+import secrets
+import ssl
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+
+from blockhaul import __version__
+from blockhaul.fleet import protocol
+from blockhaul.fleet.protocol import Enrolled, Inventory, Orders, Poll, Receipt, Refusal, Report
+from blockhaul.runtime.errors import BlockhaulError, UsageError
+from blockhaul.runtime.text import path_text
+
+_Reply = TypeVar("_Reply")
+Say = Callable[[str], None]
+
+
+class UnavailableError(BlockhaulError):
+    """The hub did not take the request, and may later."""
+
+
+class ShutOutError(BlockhaulError):
+    """The hub will take nothing more from this process."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """In seconds."""
+
+    poll: float = 50  # proxies commonly drop a connection that is silent for 60
+    reply: float = 15
+    first_backoff: float = 0.5
+    last_backoff: float = 30
+    discover_every: float = 300
+    stall_after: float = 2 * 3600
+    stop_within: float = 60
+
+
+class HubLink:
+    """Each request is repeated until a replica answers it. `urls` are replicas of one hub."""
+
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        urls: Sequence[str],
+        credential: str,
+        timing: Timing,
+        say: Say,
+    ) -> None:
+        self._session = session
+        self._urls = [url.rstrip("/") for url in urls]
+        self._replica = random.randrange(len(urls))
+        self._credential = credential
+        self._timing = timing
+        self._say = say
+        self._troubles: dict[str, str] = {}
+
+    async def enrol(self, token: str, name: str) -> Enrolled:
+        """Save the credential first: with it, the token works again after a lost reply."""
+        message = protocol.Enrol(self._credential, name)
+        return await self._until_answered(
+            "enrol", lambda: self._ask(protocol.ENROL, message, Enrolled, bearer=token)
+        )
+
+    async def send_inventory(self, inventory: Inventory) -> None:
+        await self._until_answered(
+            "send the inventory", lambda: self._ask(protocol.INVENTORY, inventory, type(None))
+        )
+
+    async def poll(self, state: Callable[[], Poll]) -> Orders:
+        """`state` is asked anew for each try."""
+
+        def once() -> Awaitable[Orders]:
+            poll = state()
+            return self._ask(protocol.POLL, poll, Orders, wait=poll.wait)
+
+        return await self._until_answered("ask for orders", once)
+
+    async def report(self, report: Report) -> None:
+        await self._until_answered("report", lambda: self._ask(protocol.REPORT, report, Receipt))
+
+    async def exchange(self, url: str, bearer: str, body: bytes, wait: float) -> tuple[int, bytes]:
+        """One POST. Raises OSError or aiohttp's ClientError."""
+        async with self._session.post(
+            url,
+            data=body,
+            headers={"Authorization": f"Bearer {bearer}", "Content-Type": "application/json"},
+            allow_redirects=False,
+            timeout=aiohttp.ClientTimeout(wait + self._timing.reply, connect=self._timing.reply),
+        ) as response:
+            content = bytearray()
+            while chunk := await response.content.readany():
+                content += chunk
+                if len(content) > protocol.MOST_BODY_BYTES:
+                    raise aiohttp.ClientPayloadError("its reply is too large")
+            return response.status, bytes(content)
+
+    async def _until_answered(self, action: str, ask: Callable[[], Awaitable[_Reply]]) -> _Reply:
+        backoff = self._timing.first_backoff
+        while True:
+            replica = self._replica
+            try:
+                reply = await ask()
+            except UnavailableError as error:
+                self._replica = (replica + 1) % len(self._urls)
+                if self._troubles.get(key := f"{action} {replica}") != str(error):
+                    self._troubles[key] = str(error)
+                    self._say(f"warning: cannot {action} at {self._urls[replica]}: {error}")
+                # At random, or a hub that comes back would meet all its spokes at one instant.
+                await asyncio.sleep(random.uniform(backoff / 4, backoff))
+                backoff = min(2 * backoff, self._timing.last_backoff)
+            else:
+                if mended := [key for key in self._troubles if key.startswith(action)]:
+                    self._say(f"can {action} again")
+                    for key in mended:
+                        del self._troubles[key]
+                return reply
+
+    async def _ask(
+        self, route: str, message: object, shape: type[_Reply], wait: float = 0, bearer: str = ""
+    ) -> _Reply:
+        url, body = self._urls[self._replica] + route, msgspec.json.encode(message)
+        try:
+            status, content = await self.exchange(url, bearer or self._credential, body, wait)
+        except aiohttp.ClientConnectorCertificateError as error:
+            reason = getattr(error.certificate_error, "verify_message", error.certificate_error)
+            problem = f"its certificate is not trusted ({reason}); check ca-file and the hub's name"
+            # Whoever enrols is watching. Later, the hub may be between two certificates.
+            kind = ShutOutError if route == protocol.ENROL else UnavailableError
+            raise kind(f"the hub was reached, but {problem}") from None
+        except (OSError, aiohttp.ClientError) as error:
+            cause = "no reply came in time" if isinstance(error, TimeoutError) else _cause(error)
+            raise UnavailableError(f"{cause}; trying again") from None
+        try:
+            if 200 <= status < 300:
+                return msgspec.json.decode(content or b"null", type=shape)
+            refusal = msgspec.json.decode(content, type=Refusal)
+        except (ValueError, RecursionError):
+            raise UnavailableError(
+                f"the reply (HTTP {status}) is not a hub's; check the address and any proxy"
+            ) from None
+        if route == protocol.REPORT and refusal.code == "not-found":
+            return msgspec.convert({"counted": False}, shape)
+        raise _error_of(route, status, refusal)
+
+
+def _cause(error: Exception) -> str:
+    """A response error would quote its request, whose address may hold a proxy's password."""
+    if isinstance(error, aiohttp.ClientResponseError):
+        return f"the reply was refused or garbled (HTTP {error.status})"
+    return str(error) or type(error).__name__
+
+
+def _error_of(route: str, status: int, refusal: Refusal) -> BlockhaulError:
+    said = f"{refusal.message:.500}"
+    if route == protocol.ENROL and status < 500 and status != 429:
+        return ShutOutError(f"the hub refused to enrol this spoke: {said}")
+    if refusal.code == "superseded":
+        return ShutOutError(
+            "another process has connected with this spoke's credential; stop one of the two, and "
+            "enrol a cloned machine with a token of its own"
+        )
+    if refusal.code == "unauthorized":
+        return ShutOutError(
+            "the hub has revoked this spoke, or does not know it; start it with a new token from "
+            "`blockhaul fleet enrol`"
+        )
+    return UnavailableError(f"the hub answered {status}: {said}")
+
+
+def new_credential() -> str:
+    return secrets.token_urlsafe(32)
+
+
+def open_session(ca_file: str | None = None, proxy: str | None = None) -> aiohttp.ClientSession:
+    """With a `ca_file`, no other authority is trusted. Many links may share one session."""
+    try:
+        context = ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise UsageError(
+            f"cannot load the certificates in {path_text(ca_file or '')}: {error.strerror}; "
+            "give a PEM file of the authority that signed the hub's"
+        ) from None
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(ssl=context, limit=0),
+        proxy=proxy,
+        cookie_jar=aiohttp.DummyCookieJar(),
+        headers={"User-Agent": f"blockhaul/{__version__}"},
+    )
+
+
+def check_hub_url(url: str, *, insecure: bool = False) -> None:
+    """No message repeats it, since a token may have been put there."""
+    try:
+        parts = urlsplit(url)
+        is_sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        (parts.hostname or "").encode("idna")
+    except ValueError:
+        is_sound = False
+    if not is_sound or not url.isprintable() or set(url) & set("@?# "):
+        raise UsageError("the hub's address is wrong; write https://HOST:PORT, and nothing else")
+    if parts.scheme == "http" and not (insecure or _is_loopback(parts.hostname or "")):
+        raise UsageError(
+            "over http://, anyone on the way could read the credential and give orders; write "
+            "https://, or set insecure = true on a network that you trust"
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

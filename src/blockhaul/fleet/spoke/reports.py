@@ -1,0 +1,68 @@
+"""From how an attempt ended to a report that the hub will take."""
+
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
+
+from blockhaul.fleet.protocol import Attempt, Report, Result
+from blockhaul.fleet.spoke.engine import JobError
+from blockhaul.runtime import errors
+
+_MOST_CHARACTERS = 2000
+_MOST_WARNINGS = 20
+_PERMANENT = (
+    errors.UsageError,
+    errors.WrongSecretError,
+    errors.WriteOnlyError,
+    errors.NewerFormatError,
+    errors.NoSnapshotError,
+    errors.DamageError,
+)
+
+
+def success(attempt: Attempt, started: datetime, result: Result) -> Report:
+    now = datetime.now(UTC)
+    return Report(attempt.job, attempt.attempt, "succeeded", started, now, result=_fitted(result))
+
+
+def cancellation(attempt: Attempt, started: datetime) -> Report:
+    return Report(attempt.job, attempt.attempt, "cancelled", started, datetime.now(UTC))
+
+
+def failure(attempt: Attempt, started: datetime, error: BaseException) -> Report:
+    if not isinstance(error, JobError):
+        error = JobError(
+            message_of(error),
+            retryable=not isinstance(error, _PERMANENT),
+            damaged=isinstance(error, errors.DamageError),
+        )
+    return Report(
+        attempt.job,
+        attempt.attempt,
+        "failed",
+        started,
+        datetime.now(UTC),
+        error=fitted_text(str(error)),
+        retryable=error.retryable,
+        damaged=error.damaged,
+        result=error.result and _fitted(error.result),
+    )
+
+
+def message_of(error: BaseException) -> str:
+    is_ours = isinstance(error, errors.BlockhaulError)
+    return str(error) if is_ours else f"{type(error).__name__}: {error}"
+
+
+def fitted_text(text: str, most: int = _MOST_CHARACTERS) -> str:
+    """A file's name may hold what is not UTF-8, and no database takes a NUL."""
+    text = text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def _fitted(result: Result) -> Result:
+    warnings = [fitted_text(each) for each in result.warnings[:_MOST_WARNINGS]]
+    if more := len(result.warnings) - len(warnings):
+        warnings.append(f"and {more:,} more, in the spoke's log")
+    tracking = {name: fitted_text(reason) for name, reason in result.tracking.items()}
+    return replace(result, warnings=tuple(warnings), tracking=tracking)
