@@ -80,3 +80,11 @@ def _groups(proc: Path, controller: str) -> list[Path]:
 
 def _unescaped(field: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field)
+
+
+def has_rdma_device() -> bool:
+    """One that this process can see: a container lists its host's in /sys, and cannot use them."""
+    try:
+        return any(name.startswith("uverbs") for name in os.listdir("/dev/infiniband"))
+    except OSError:
+        return False

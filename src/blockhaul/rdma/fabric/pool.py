@@ -1,0 +1,65 @@
+"""Endpoints kept between transfers, since opening and connecting one takes milliseconds."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+
+from blockhaul.rdma.fabric.endpoint import MOST_PEERS, Endpoint
+
+_Idle = list[tuple[Hashable, Endpoint]]
+
+
+class Pool:
+    """At most `size` are open. Each only ever serves one party, and so is connected to no other."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._permits = threading.Semaphore(size)
+        self._lock = threading.Lock()
+        self._idle: _Idle = []  # the longest idle first
+        self._busy = 0
+        self._closings = 0
+        weakref.finalize(self, _close_all, self._idle)  # shm would leave its files behind
+
+    @contextlib.contextmanager
+    def borrow(
+        self, make: Callable[[], Endpoint], party: Hashable = None, peer: bytes | None = None
+    ) -> Iterator[Endpoint]:
+        """One that is connected to `peer`, if there is one."""
+        with self._permits:
+            with self._lock:
+                closings, endpoint = self._closings, self._take(party, peer)
+                self._busy += 1
+                unwanted = [self._idle.pop(0)] if self._busy + len(self._idle) > self._size else []
+            try:
+                _close_all(unwanted)
+                endpoint = endpoint or make()
+                yield endpoint
+            finally:
+                with self._lock:
+                    self._busy -= 1
+                    fit = endpoint and endpoint.is_open and len(endpoint.peers) < MOST_PEERS
+                    if endpoint and fit and closings == self._closings:
+                        self._idle.append((party, endpoint))
+                        endpoint = None
+                if endpoint:
+                    endpoint.close()
+
+    def close(self) -> None:
+        """Those in use are closed when they come back."""
+        with self._lock:
+            self._closings += 1
+            _close_all(self._idle)
+
+    def _take(self, party: Hashable, peer: bytes | None) -> Endpoint | None:
+        places = [place for place, (owner, _) in enumerate(self._idle) if owner == party]
+        if not places:
+            return None
+        best = max(places, key=lambda place: (peer in self._idle[place][1].peers, place))
+        return self._idle.pop(best)[1]
+
+
+def _close_all(idle: _Idle) -> None:
+    while idle:
+        idle.pop()[1].close()
