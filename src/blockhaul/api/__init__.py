@@ -49,10 +49,19 @@ from blockhaul.runtime.errors import (
 )
 from blockhaul.runtime.job import Observer, Progress, Requests
 from blockhaul.runtime.limits import Limits
+from blockhaul.runtime.rdma_use import RdmaUse
+from blockhaul.stores.rdma import Rdma
 from blockhaul.stores.retrying import RetryPolicy
 from blockhaul.volumes.base import Extent, Volume, WritableVolume
 from blockhaul.volumes.locator import find_sources, open_source
-from blockhaul.volumes.source import Capture, CapturedVolume, Request, Source, UntrackedError
+from blockhaul.volumes.source import (
+    Capture,
+    CapturedTree,
+    CapturedVolume,
+    Request,
+    Source,
+    UntrackedError,
+)
 from blockhaul.volumes.tree_sources import CommandSource, DirectorySource, StreamSource
 
 __all__ = [
@@ -64,6 +73,7 @@ __all__ = [
     "Cancellation",
     "CancelledError",
     "Capture",
+    "CapturedTree",
     "CapturedVolume",
     "CommandSource",
     "Copied",
@@ -101,6 +111,8 @@ __all__ = [
     "PostCommandError",
     "Progress",
     "PruneResult",
+    "Rdma",
+    "RdmaUse",
     "Rebuilt",
     "RepairResult",
     "Repository",

@@ -22,6 +22,7 @@ from blockhaul.runtime.errors import UsageError
 from blockhaul.runtime.job import Job, Observer
 from blockhaul.stores.base import Store
 from blockhaul.stores.location import DEFAULT_TIMEOUT, open_store
+from blockhaul.stores.rdma import Rdma
 from blockhaul.stores.retrying import RetryPolicy
 from blockhaul.volumes.backend import TargetRules
 from blockhaul.volumes.locator import image_path
@@ -57,6 +58,7 @@ class OldRepository:
         password: str | Callable[[], str] | None = None,
         *,
         timeout: float = DEFAULT_TIMEOUT,
+        rdma: Rdma | str = "auto",
         retry: RetryPolicy | None = None,
         observer: Observer | None = None,
     ) -> None:
@@ -67,7 +69,7 @@ class OldRepository:
         self._tool = tool
         self._location = location
         self._password = functools.cache(password) if callable(password) else lambda: password or ""
-        self._timeout = timeout
+        self._connection = timeout, rdma
         self._retry = retry or RetryPolicy()
         self._observer = observer
 
@@ -113,7 +115,8 @@ class OldRepository:
 
         with contextlib.ExitStack() as stack:
             if not isinstance(store := self._location, Store):
-                store = stack.enter_context(contextlib.closing(open_store(store, self._timeout)))
+                store = open_store(store, *self._connection)
+                stack.callback(store.close)
             archive = open_archive(self._tool, store, self._password, job, self._retry)
             yield Catalog(self._tool, archive)
 

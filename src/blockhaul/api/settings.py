@@ -16,6 +16,7 @@ from blockhaul.engine.rules import Keep
 from blockhaul.runtime.budget import Budget
 from blockhaul.runtime.errors import UsageError, VolumeError
 from blockhaul.runtime.limits import Limits
+from blockhaul.stores.rdma import Rdma
 from blockhaul.volumes.locator import backend_of, local_path, open_source
 from blockhaul.volumes.source import Request
 
@@ -33,6 +34,8 @@ def check_setting(name: str, value: Any) -> None:
         Limits(**{name.removeprefix("limit_"): value})
     elif name.startswith("keep_") and value:
         rules_of({name: value})
+    elif name.startswith("rdma"):
+        Rdma(**{name.removeprefix("rdma_") if "_" in name else "mode": value})
     elif name in ("sources", "each"):
         for locator in value:
             anchored(locator, "/")

@@ -10,6 +10,7 @@ from blockhaul.api import (
     Budget,
     KeyFile,
     NoRepositoryError,
+    Rdma,
     Repository,
     RepositoryExistsError,
     RetryPolicy,
@@ -31,7 +32,7 @@ def connect(arguments: Namespace, *, sources: Sequence[Source] = ()) -> Iterator
     """A backup gives its `sources`: if they are files, it may make the default repository."""
     arguments.default_name = ",".join(source.identity for source in sources)  # for metrics
     with _reporter(arguments) as reporter:
-        settings = {"observer": reporter, **_store_settings(arguments)}
+        settings = {"observer": reporter, **_store_settings(arguments, named_repository(arguments))}
         creating = arguments.command == "init"
         for name in _INIT_OPTIONS if creating else ("as_of",):
             if (value := getattr(arguments, name, None)) is not None:
@@ -62,7 +63,7 @@ def connect_other(arguments: Namespace, prefix: str) -> Iterator[Repository]:
         return getattr(arguments, "secret", None) or get_secret(arguments)
 
     with _reporter(arguments) as reporter:
-        settings = {"observer": reporter, **_store_settings(arguments)}
+        settings = {"observer": reporter, **_store_settings(arguments, arguments.other)}
         try:
             repository = Repository.open(arguments.other, secret, **settings)
         except WrongSecretError as error:
@@ -80,7 +81,7 @@ def connect_other(arguments: Namespace, prefix: str) -> Iterator[Repository]:
 def opening_settings(arguments: Namespace) -> Iterator[dict[str, Any]]:
     """For a repository that another tool made."""
     with _reporter(arguments) as reporter:
-        yield {"observer": reporter, **_store_settings(arguments)}
+        yield {"observer": reporter, **_store_settings(arguments, arguments.location)}
 
 
 def _reporter(arguments: Namespace) -> Reporter:
@@ -102,7 +103,7 @@ def named_repository(arguments: Namespace) -> str | None:
     return os.environ.get("BLOCKHAUL_REPOSITORY") if location is None else location
 
 
-def _store_settings(arguments: Namespace) -> dict[str, Any]:
+def _store_settings(arguments: Namespace, location: str | None) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     if arguments.timeout is not None:
         if not 0 < arguments.timeout <= _LONGEST_TIMEOUT:
@@ -110,6 +111,11 @@ def _store_settings(arguments: Namespace) -> dict[str, Any]:
         settings["timeout"] = arguments.timeout
     if arguments.retry_for is not None:
         settings["retry"] = RetryPolicy(arguments.retry_for, arguments.retry_for)
+    mode = "auto" if arguments.rdma is None else arguments.rdma
+    settings["rdma"] = Rdma(mode, arguments.rdma_transport, arguments.rdma_address)
+    has_two_stores = arguments.command == "import" or getattr(arguments, "other", None)
+    if has_two_stores and not (location or "").lower().startswith("s3://"):
+        del settings["rdma"]  # `require` is meant for the other one
     return settings
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from blockhaul.api import Affected, Extent
+from blockhaul.api import Affected, Extent, RdmaUse
 from blockhaul.cli.output import print_lines
 from blockhaul.runtime.units import size_text
 
@@ -25,6 +25,22 @@ def print_affected(affected: Affected, state: str) -> None:
                 f"  and {rest:,} more; --json lists {'more' if affected.more_paths else 'them'}"
             )
         print_lines(heading, *extent_lines(affected.extents), *paths)
+
+
+def rdma_lines(use: RdmaUse, uploaded: int = 0, downloaded: int = 0) -> list[str]:
+    """Which path the bytes took. Nothing, if RDMA had no part."""
+    if not (use.transports or use.fallbacks):
+        return []
+    name = f" ({', '.join(use.transports)})" if use.transports else ""
+    directions = (
+        ("uploaded", use.bytes_uploaded, uploaded),
+        ("downloaded", use.bytes_downloaded, downloaded),
+    )
+    return [
+        f"{verb} {size_text(part)} by RDMA{name}, and {size_text(whole - part)} over HTTP"
+        for verb, part, whole in directions
+        if whole
+    ]
 
 
 def extent_lines(extents: Sequence[Extent]) -> list[str]:

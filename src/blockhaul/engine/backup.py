@@ -21,7 +21,7 @@ from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import VOLUME, SnapshotRecord, StoredSnapshot
 from blockhaul.runtime.errors import PostCommandError, UsageError
 from blockhaul.runtime.job import Requests
-from blockhaul.runtime.text import host_name
+from blockhaul.runtime.rdma_use import RdmaUse
 from blockhaul.volumes.source import Request, Source
 from blockhaul.volumes.tree_sources import DirectorySource
 
@@ -45,6 +45,7 @@ class BackupResult:
     bytes_uploaded: int
     seconds: float
     requests: Requests
+    rdma: RdmaUse
     stages: Mapping[str, float]
     """The workers' seconds in each stage. `read` and `upload` are waits."""
     bottleneck: str
@@ -84,14 +85,14 @@ def _backup(
         ]:
             raise UsageError("--changed describes one volume; back up one source with it")
         original = options.original
-        moment = original.key.time if original else time.time_ns()
+        moment = original.key.time if original else capture.moment()
         lease = stack.enter_context(
             take_lease(repo, name, moment, chosen, keep_time=bool(original))
         )
         resumed = lease.parent is not None and lease.parent.record.partial
         record = _record(lease, capture, name, source, options)
         if original is None:
-            _warn_of_surprises(repo, lease, source)
+            _warn_of_surprises(repo, lease, capture.host, source)
         with start_run(repo, lease, options) as run:
             members = Members(run, capture, record)
             done = [members.back_up(origin) for origin in capture.members]
@@ -117,6 +118,7 @@ def _backup(
         bytes_uploaded=job.counts["uploaded"],
         seconds=job.seconds,
         requests=job.requests,
+        rdma=job.rdma,
         stages=stages,
         bottleneck=_bottleneck(stages),
         warnings=job.warnings,
@@ -134,7 +136,7 @@ def _record(
     parent = lease.parent
     record = SnapshotRecord(
         name=name,
-        host=host_name(),
+        host=capture.host,
         source=source,
         tags=list(dict.fromkeys(options.tags)),
         parent=(parent.record.parent if parent.record.partial else parent.key.id)
@@ -144,7 +146,7 @@ def _record(
         attachments=dict(capture.attachments),
         avoided=b"",
         frozen=capture.frozen,
-        hooked=options.pre_command is not None,
+        hooked=options.pre_command is not None or capture.hooked,
     )
     if options.original is None:
         return record
@@ -169,16 +171,16 @@ def _parent_tokens(repo: Repo, name: str, chosen: StoredSnapshot | None) -> list
     return committed_tokens(parent.record) if parent else []
 
 
-def _warn_of_surprises(repo: Repo, lease: Lease, source: str) -> None:
+def _warn_of_surprises(repo: Repo, lease: Lease, host: str, source: str) -> None:
     if lease.key.time > time.time_ns() + _CLOCK_SLACK:
         repo.job.warn("an earlier snapshot's time is in the future; check both hosts' clocks")
     if lease.parent is None:
         return
     parent = lease.parent.record
-    if (parent.host, parent.source) != (host_name(), source):
+    if (parent.host, parent.source) != (host, source):
         repo.job.warn(
             f"the parent snapshot was made on {parent.host} from {parent.source}, and this one is "
-            f"made on {host_name()} from {source}; check that they are the same volume"
+            f"made on {host} from {source}; check that they are the same volume"
         )
 
 

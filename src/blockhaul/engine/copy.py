@@ -24,6 +24,7 @@ from blockhaul.repository.snapshots import StoredSnapshot
 from blockhaul.runtime.errors import DamageError, DeniedError, UsageError
 from blockhaul.runtime.job import Observer, Relay, Requests
 from blockhaul.runtime.pool import Pool
+from blockhaul.runtime.rdma_use import RdmaUse
 from blockhaul.stores.base import ArchivedError
 
 State = Literal["copied", "present", "forgotten", "pruned", "damaged"]
@@ -58,6 +59,7 @@ class CopyResult:
     """If the source's storage class needs thawing."""
     seconds: float
     requests: Requests
+    rdma: RdmaUse
     """To both repositories."""
     warnings: tuple[str, ...]
 
@@ -98,6 +100,7 @@ def copy(source: Repo, destination: Repo, options: CopyOptions) -> CopyResult:
         thaw=thawed,
         seconds=job.seconds,
         requests=job.requests,
+        rdma=job.rdma,
         warnings=job.warnings,
     )
 

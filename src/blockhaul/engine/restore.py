@@ -22,6 +22,7 @@ from blockhaul.repository.snapshots import TREE, VOLUME, Member
 from blockhaul.runtime.errors import DamageError, UsageError
 from blockhaul.runtime.job import Job, Requests
 from blockhaul.runtime.newfile import NewFile
+from blockhaul.runtime.rdma_use import RdmaUse
 from blockhaul.runtime.text import path_text
 from blockhaul.stores.base import ArchivedError
 from blockhaul.volumes.backend import Target, TargetRules
@@ -69,6 +70,7 @@ class RestoreResult:
     """If the storage class needs thawing."""
     seconds: float
     requests: Requests
+    rdma: RdmaUse
     warnings: tuple[str, ...]
     lost_paths: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """For each tree or stream that a salvage could not read in full, the paths that suffered."""
@@ -89,12 +91,16 @@ def restore(
     thawing: Thawing,
     from_disk: FromDisk,
     paths: Sequence[str | bytes] = (),
+    delete: bool = False,
 ) -> RestoreResult:
     job = repo.job
+    if delete and (paths or salvage or not rules.overwrite):
+        raise UsageError("delete is for a whole tree; give it overwrite, and no paths or salvage")
     repo.keyring.require_reading("restore")
     check_tier(repo, thawing)
     snapshot = find_snapshot(repo, wanted)
-    run = Run(repo, snapshot, rules, Salvage(repo, snapshot) if salvage else None, paths=paths)
+    salvaging = Salvage(repo, snapshot) if salvage else None
+    run = Run(repo, snapshot, rules, salvaging, paths=paths, delete=delete)
     thawed, created, rehearsed = None, None, Counter[str]()
     is_one = member or len(snapshot.record.members) == 1
     if paths and is_one and (chosen := find_member(snapshot, member)).kind == VOLUME:
@@ -127,6 +133,7 @@ def restore(
         thaw=thawed,
         seconds=job.seconds,
         requests=job.requests,
+        rdma=job.rdma,
         warnings=job.warnings,
         lost_paths={name: tuple(lost) for name, lost in run.lost_paths.items()},
     )

@@ -27,6 +27,7 @@ from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import SnapshotKey
 from blockhaul.runtime.errors import DamageError, StoreError
 from blockhaul.runtime.job import Requests
+from blockhaul.runtime.rdma_use import RdmaUse
 from blockhaul.volumes.source import Source
 
 __all__ = ["Affected", "VerifyResult", "note_proofs", "verify"]
@@ -48,6 +49,7 @@ class VerifyResult:
     bytes_downloaded: int
     seconds: float
     requests: Requests
+    rdma: RdmaUse
     warnings: tuple[str, ...]
 
     @property
@@ -117,6 +119,7 @@ def verify(
         bytes_downloaded=job.counts["downloaded"],
         seconds=job.seconds,
         requests=job.requests,
+        rdma=job.rdma,
         warnings=job.warnings,
     )
 

@@ -36,8 +36,8 @@ class Channel(Protocol):
 class Receipt(NamedTuple):
     """What a server said of a put that it took by RDMA."""
 
-    intact: bool | None
-    """Whether its checksum is that of the data. None if it gave none."""
+    is_checked: bool
+    """Whether it gave the data's length and checksum. If not, check the object yourself."""
     etag: str
 
 

@@ -17,6 +17,10 @@ class DeclinedError(RdmaError):
     """The server did not use the transport. It may have stored an empty object instead."""
 
 
+class DamagedError(RdmaError):
+    """The server stored an object for this put, and it is not the data. Replace it."""
+
+
 class RequestError(RdmaError):
     """For a server: answer with this HTTP status, S3 error code and these headers."""
 

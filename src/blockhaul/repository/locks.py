@@ -56,7 +56,9 @@ def placement_rule(config: Config) -> Callable[[str], Placement]:
     def rule(name: str) -> Placement:
         storage_class = config.storage_class if name.startswith("data/") else None
         if lock is None or not name.startswith(_LOCKED) or name.endswith(REMOVED):
-            return Placement(storage_class)
+            # A pack's id is random. Only its later generations can have rivals.
+            is_new_pack = name.startswith(("data/", "meta/")) and name.endswith(".0")
+            return Placement(storage_class, is_unique=is_new_pack)
         # An upload that began just before a record was, and lands after, must outlast its date.
         return Placement(storage_class, lock.mode, lock.seconds + min(lock.seconds / 100, 900))
 

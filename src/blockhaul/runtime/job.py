@@ -14,6 +14,7 @@ from blockhaul.runtime.errors import CancelledError
 from blockhaul.runtime.limits import Limits, Resource, portion
 from blockhaul.runtime.machine import core_count
 from blockhaul.runtime.meter import Meter
+from blockhaul.runtime.rdma_use import RdmaUse
 
 _PROGRESS_INTERVAL = 0.1
 _UNHEARD = contextlib.nullcontext()
@@ -93,6 +94,10 @@ class Job:
     @property
     def requests(self) -> Requests:
         return Requests(*(self.counts[verb] for verb in ("put", "get", "list", "delete")))
+
+    @property
+    def rdma(self) -> RdmaUse:
+        return RdmaUse.of(self.counts)
 
     @property
     def warnings(self) -> tuple[str, ...]:

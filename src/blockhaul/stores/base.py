@@ -70,6 +70,8 @@ class Placement(NamedTuple):
     storage_class: str | None = None
     lock_mode: LockMode | None = None
     lock_seconds: float = 0.0
+    is_unique: bool = False
+    """No other bytes are ever put under its name, so a put-if-absent may drop its condition."""
 
 
 class Store(ABC):

@@ -15,6 +15,11 @@ _SECONDS_FETCHED_AT_ONCE = 0.2
 _sender: contextvars.ContextVar[Job | None] = contextvars.ContextVar("sender", default=None)
 
 
+def requesting_job() -> Job | None:
+    """For a back end: the job whose request this thread is making, if there is one."""
+    return _sender.get()
+
+
 def portions(data: Bytes, least: int) -> Iterator[memoryview]:
     """For a back end: `data` in the pieces to send, each when the upload limit allows it."""
     job, view = _sender.get(), memoryview(data)

@@ -28,7 +28,7 @@ from blockhaul.cli.documents import (
     snapshot_document,
 )
 from blockhaul.cli.output import print_json, print_lines, print_table, say
-from blockhaul.cli.reports import SHORT_ID
+from blockhaul.cli.reports import SHORT_ID, rdma_lines
 from blockhaul.cli.statuses import DONE, FAILED, FILES_UNREADABLE, status_of
 from blockhaul.runtime.units import counted, duration_text, size_text
 
@@ -158,6 +158,7 @@ def backup_document(result: BackupResult) -> Document:
     sizes = "bytes_read bytes_skipped bytes_zero bytes_new bytes_renewed bytes_uploaded"
     rest = fields_of(result, f"{sizes} resumed stages bottleneck levels")
     rest["problems"] = [asdict(problem) for problem in result.problems]
+    rest["rdma"] = asdict(result.rdma)
     return document | rest | costs_of(result)
 
 
@@ -199,6 +200,7 @@ def print_backup(result: BackupResult) -> None:
             ],
         ]
     )
+    print_lines(*rdma_lines(result.rdma, result.bytes_uploaded))
 
 
 def _how_taken(result: BackupResult) -> Iterator[list[str]]:

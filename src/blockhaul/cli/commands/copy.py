@@ -2,12 +2,13 @@
 
 from argparse import Namespace
 from collections import Counter
+from dataclasses import asdict
 
 from blockhaul.api.restoring import Copied, CopyResult
 from blockhaul.cli.connect import budget_of, connect, connect_other
 from blockhaul.cli.documents import Document, costs_of, fields_of, time_document
 from blockhaul.cli.output import print_json, print_lines
-from blockhaul.cli.reports import SHORT_ID, local_time
+from blockhaul.cli.reports import SHORT_ID, local_time, rdma_lines
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE
 from blockhaul.cli.thawing import thaw_document, thaw_lines, thawing_of
 from blockhaul.runtime.units import counted, duration_text, size_text
@@ -46,6 +47,7 @@ def _copy_document(result: CopyResult, *, dry_run: bool) -> Document:
     return (
         {"dry_run": dry_run, "snapshots": snapshots, "thaw": thaw_document(result.thaw)}
         | fields_of(result, "bytes_read bytes_new bytes_downloaded bytes_uploaded")
+        | {"rdma": asdict(result.rdma)}
         | costs_of(result)
     )
 
@@ -78,6 +80,7 @@ def _summary(result: CopyResult, arguments: Namespace) -> list[str]:
     else:
         uploaded, seconds = size_text(result.bytes_uploaded), duration_text(result.seconds)
         lines = [f"copied {what}: {read} read, {uploaded} uploaded, {seconds}"]
+        lines += rdma_lines(result.rdma, result.bytes_uploaded, result.bytes_downloaded)
     if counts["present"] and not arguments.snapshots:
         lines.append(f"skipped {counted(counts['present'], 'snapshot')} that it has")
     if counts["forgotten"] and not arguments.snapshots:

@@ -2,12 +2,13 @@
 
 import sys
 from argparse import Namespace
+from dataclasses import asdict
 
 from blockhaul.api import RestoreResult, UsageError
 from blockhaul.cli.connect import budget_of, connect
 from blockhaul.cli.documents import Document, costs_of, extents_document, fields_of
 from blockhaul.cli.output import print_json, print_lines, say
-from blockhaul.cli.reports import SHORT_ID, extent_lines, shortened
+from blockhaul.cli.reports import SHORT_ID, extent_lines, rdma_lines, shortened
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE
 from blockhaul.cli.thawing import thaw_document, thaw_lines, thawing_of
 from blockhaul.runtime.units import duration_text, size_text
@@ -52,6 +53,7 @@ def _restore_document(result: RestoreResult, *, dry_run: bool) -> Document:
         for member, extents in result.lost.items()
     ]
     fields["bytes_lost"] = result.bytes_lost
+    fields["rdma"] = asdict(result.rdma)
     fields["thaw"] = thaw_document(result.thaw)
     return {"snapshot": result.snapshot.id, "dry_run": dry_run} | fields | costs_of(result)
 
@@ -68,6 +70,7 @@ def _restore_lines(result: RestoreResult, target: str, *, dry_run: bool) -> list
     verb = "salvaged" if result.lost or result.lost_paths else "restored"
     lines = [f"would restore {what}: {changes}" if dry_run else f"{verb} {what}: {changes}, {cost}"]
     lines += thaw_lines(result.thaw) if dry_run else []
+    lines += rdma_lines(result.rdma, downloaded=result.bytes_downloaded)
     if "used" in result.tracking.values():
         lines.append(f"change tracking left only {size_text(result.bytes_read)} to compare")
     if result.tail_kept:

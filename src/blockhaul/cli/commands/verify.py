@@ -1,13 +1,14 @@
 """`blockhaul verify`."""
 
 from argparse import Namespace
+from dataclasses import asdict
 
 from blockhaul.api import VerifyResult
 from blockhaul.cli.commands.backup import stdin_source
 from blockhaul.cli.connect import budget_of, connect
 from blockhaul.cli.documents import Document, affected_document, costs_of, fields_of
 from blockhaul.cli.output import print_json, print_lines
-from blockhaul.cli.reports import print_affected, shortened
+from blockhaul.cli.reports import print_affected, rdma_lines, shortened
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE
 from blockhaul.cli.thawing import thawing_of
 from blockhaul.runtime.units import counted
@@ -36,6 +37,7 @@ def _verify_document(result: VerifyResult) -> Document:
         **fields_of(result, "ok snapshots packs packs_read problems bytes_downloaded"),
         "damaged": [affected_document(each) for each in result.damaged],
         "differing": [affected_document(each) for each in result.differing],
+        "rdma": asdict(result.rdma),
         **costs_of(result),
     }
 
@@ -51,6 +53,7 @@ def _print_verify(result: VerifyResult, against: str | None) -> None:
     read += f", compared with {against}" if against else ""
     verdict = "no damage found" if result.ok else counted(len(result.problems), "problem")
     print_lines(f"checked {scope}, {read}: {verdict}")
+    print_lines(*rdma_lines(result.rdma, downloaded=result.bytes_downloaded))
     if result.damaged:
         print_lines(
             "run `blockhaul repair`, with --from a copy or --source a source, to heal them",

@@ -12,7 +12,7 @@ from fastcrc import crc32
 
 from blockhaul.rdma.addresses import Address
 from blockhaul.rdma.client import Channel, Receipt, Reply, Transport
-from blockhaul.rdma.errors import DeclinedError, RdmaError
+from blockhaul.rdma.errors import DamagedError, DeclinedError, RdmaError
 from blockhaul.rdma.fabric.endpoint import Endpoint, Provider
 from blockhaul.rdma.fabric.pool import Pool
 from blockhaul.rdma.transports import FABRIC_PROVIDERS
@@ -41,12 +41,10 @@ class FabricTransport(Transport):
             headers["x-amz-sdk-checksum-algorithm"] = "CRC32"
         with self._lent(data, writable=False) as token:
             reply = _used(channel.send("PUT", {**headers, TOKEN: token}))
-            count = reply.headers.get(TRANSFERRED)
-            if count not in (None, str(len(data))):
-                raise RdmaError(f"the server did not take all {len(data)} bytes")
-        # A server may echo a checksum that it never checked, so that counts only with the length.
-        echoed = reply.headers.get(_CRC_HEADER) if count else None
-        return Receipt(None if echoed is None else echoed == crc, reply.headers.get("etag", ""))
+            count, echoed = reply.headers.get(TRANSFERRED), reply.headers.get(_CRC_HEADER)
+            if count not in (None, str(len(data))) or echoed not in (None, crc):
+                raise DamagedError("the server took other bytes than it was lent")
+        return Receipt(bool(count and echoed), reply.headers.get("etag", ""))
 
     def get(self, channel: Channel, offset: int, buffer: memoryview) -> int:
         wanted = f"bytes={offset}-{offset + len(buffer) - 1}"

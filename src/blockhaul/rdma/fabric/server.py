@@ -13,7 +13,11 @@ from blockhaul.runtime.buffers import Bytes
 
 _MOST_AT_ONCE = 16
 _SHARED_MEMORY_NAME = re.compile(rb"fi_shm://\d{1,10}(:\d{1,10}){1,3}\0*")
-_SOCKET_ADDRESSES = {(socket.AF_INET, 16): slice(4, 8), (socket.AF_INET6, 28): slice(8, 24)}
+# For each family and length of a sockaddr, where its IP address is.
+_SOCKET_ADDRESSES: dict[tuple[int, int], slice] = {
+    (socket.AF_INET, 16): slice(4, 8),
+    (socket.AF_INET6, 28): slice(8, 24),
+}
 
 
 class FabricServer:

@@ -9,7 +9,7 @@ from typing import Literal
 from blockhaul.rdma import checksum
 from blockhaul.rdma.addresses import Address
 from blockhaul.rdma.client import Channel, Receipt, Reply, Transport
-from blockhaul.rdma.errors import DeclinedError, RdmaError
+from blockhaul.rdma.errors import DamagedError, DeclinedError, RdmaError
 from blockhaul.rdma.verbs.device import find_ports
 from blockhaul.rdma.verbs.queue_pair import QueuePair
 from blockhaul.rdma.wire import (
@@ -44,12 +44,11 @@ class RcTransport(Transport):
     def put(self, channel: Channel, data: Bytes, headers: Headers | None = None) -> Receipt:
         if headers:
             raise ValueError(f"{self.name} carries no headers")
-        count, reply = self._transfer(channel, "PUT", 0, data)
-        if count != len(data):
-            raise RdmaError(f"the server did not take all {len(data)} bytes")
+        _, reply = self._transfer(channel, "PUT", 0, data)
         stated = reply.get("x-amz-rdma-checksum", "")
-        intact = stated == rc_checksum(data) if stated.startswith("CRC64NVME ") else None
-        return Receipt(intact, reply.get("x-amz-rdma-etag", ""))
+        if (is_checked := stated.startswith("CRC64NVME ")) and stated != rc_checksum(data):
+            raise DamagedError("the server took other bytes than were sent")
+        return Receipt(is_checked, reply.get("x-amz-rdma-etag", ""))
 
     def get(self, channel: Channel, offset: int, buffer: memoryview) -> int:
         return self._transfer(channel, "GET", offset, buffer)[0]
@@ -87,7 +86,8 @@ class RcTransport(Transport):
             count = pair.wait(cookie, _COMPLETION_SECONDS)
             stated = rc_hex(reply, "cookie", 8), rc_decimal(reply, "bytes-transferred")
             if stated != (cookie, count):
-                raise RdmaError("the server's reply does not match the transfer")
+                kind = DamagedError if op == "PUT" else RdmaError
+                raise kind("the server's reply does not match the transfer")
             return count, reply
 
 

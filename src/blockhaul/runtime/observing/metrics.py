@@ -23,6 +23,7 @@ from blockhaul.runtime.observing.series import (
     stamp,
 )
 from blockhaul.runtime.observing.textfile import Textfile
+from blockhaul.runtime.rdma_use import moved_by_rdma
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -31,6 +32,7 @@ _KINDS = ("read", "zero", "new", "renewed", "uploaded", "downloaded", "written",
 _VERBS = ("put", "get", "list", "delete")
 _OUTCOMES = ("ok", "throttled", "failed", "cancelled")
 _REASONS = ("throttled", "unreachable", "fault")
+_FALLBACKS: Key = ("rdma_fallbacks_total", ())
 _LONGEST_LABEL = 4096  # as long as a name may be
 
 
@@ -46,7 +48,7 @@ class Metrics(Observer, Meter):
         self._bytes = dict.fromkeys(_KINDS, 0)
         self._stages: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
         self._latencies = {verb: [0] * (len(BUCKETS) + 1) for verb in _VERBS}
-        self._series: dict[Key, float] = {(DROPPED, ()): 0}
+        self._series: dict[Key, float] = {(DROPPED, ()): 0, _FALLBACKS: 0}
         for verb in _VERBS:  # a rate misses the first rise of a series that did not begin at 0
             self._series |= dict.fromkeys((_requests(verb, each) for each in _OUTCOMES), 0)
             self._series |= dict.fromkeys((_retries(verb, each) for each in _REASONS), 0)
@@ -115,6 +117,10 @@ class Metrics(Observer, Meter):
         with self._lock:
             for kind in amounts.keys() & self._bytes.keys():
                 self._bytes[kind] += amounts[kind]
+            self._series[_FALLBACKS] += amounts.get("rdma_fallbacks", 0)
+            for kind, transport, size in moved_by_rdma(amounts):
+                key = "rdma_bytes_total", (("kind", kind), ("transport", transport))
+                self._series[key] = self._series.get(key, 0) + size
 
     def requested(self, attempt: Attempt) -> None:
         verb = attempt.verb

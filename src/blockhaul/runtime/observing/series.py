@@ -28,6 +28,8 @@ _COUNTERS = {
     "stage_bytes": "Bytes that went into a stage.",
     "stage_cpu_seconds": "CPU time in a stage, summed over threads.",
     "stage_wait_seconds": "Time in a stage that was not CPU time, summed over threads.",
+    "rdma_bytes": "Of the bytes uploaded and downloaded, those that went by RDMA.",
+    "rdma_fallbacks": "Transfers that failed by RDMA, and were made again over HTTP.",
     "store_requests": "Requests sent to the store, retries included.",
     "store_retries": "Requests that were sent again.",
     "names_dropped": f"Times that a name was left out, since there were {MAX_NAMES} already.",

@@ -48,14 +48,16 @@ class Client:
         headers: Mapping[str, str] | None = None,
         body: Bytes = b"",
         doing: str = "",
+        path: str | None = None,
     ) -> Iterator[Response]:
         """With no key, the request is for the bucket. Header names are in lower case.
 
-        `doing` is the verb for an error's message, where the method would mislead.
+        `doing` is the verb for an error's message, where the method would mislead. `path` sends
+        a request about the key somewhere else on the server.
         """
         for may_move in (True, False):
             route = self._route
-            target = f"{route.path}/{quote(key)}" if key else route.path or "/"
+            target = path or (f"{route.path}/{quote(key)}" if key else route.path or "/")
             if query:
                 target += "?" + urlencode(query, quote_via=quote)
             unsigned = {"host": route.origin.authority, **(headers or {})}
@@ -105,6 +107,12 @@ class Client:
         ) as response:
             response.read(SMALL_REPLY)
             return response.status
+
+    def one_connection(self) -> contextlib.AbstractContextManager[None]:
+        return self._transports[self._route.origin].one_connection()
+
+    def own_address(self) -> str:
+        return self._transports[self._route.origin].own_address()
 
     def now(self) -> float:
         """By the store's clock, which it may trail by a second. Ours, until the store has told."""

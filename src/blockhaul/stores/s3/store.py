@@ -38,10 +38,7 @@ class S3Store(S3Reader):
         self._says_versioned = None if self.may_have_versions else False
 
     def put(self, name: str, data: Bytes, *, if_absent: bool = False) -> None:
-        placement = self._rule(name)
-        headers = lock_headers(self._client, placement)
-        if placement.storage_class:
-            headers[_CLASS_HEADER] = placement.storage_class
+        headers = self._placement_headers(name)
         self._uploader.put(self._root + name, data, headers, if_absent=if_absent)
 
     def list_page(self, prefix: str, token: str | None) -> Page:
@@ -87,6 +84,13 @@ class S3Store(S3Reader):
     def retain(self, name: str, version: str | None, retention: Retention) -> None:
         query = {"versionId": version} if version else {}
         put_retention(self._client, self._root + name, query, retention)
+
+    def _placement_headers(self, name: str) -> dict[str, str]:
+        placement = self._rule(name)
+        headers = lock_headers(self._client, placement)
+        if placement.storage_class:
+            headers[_CLASS_HEADER] = placement.storage_class
+        return headers
 
     def _delete(self, key: str, version: str | None) -> Message:
         query = {"versionId": version} if version else {}

@@ -92,6 +92,7 @@ class Transport:
         self._proxy, self._proxy_headers = _find_proxy(origin)
         self._peer = f"{origin} (through the proxy {self._proxy})" if self._proxy else str(origin)
         self._idle: deque[tuple[socket.socket, float]] = deque()
+        self._private = threading.local()
         self._abandoned = threading.Event()
 
     @contextlib.contextmanager
@@ -99,7 +100,8 @@ class Transport:
         self, method: str, target: str, headers: Callable[[], Mapping[str, str]], body: Bytes
     ) -> Iterator[Response]:
         """`headers` is called each time that the request is sent."""
-        abandoned, sock = self._abandoned, self._take_idle()
+        idle = getattr(self._private, "idle", self._idle)
+        abandoned, sock = self._abandoned, _take(idle) or _take(self._idle)
         try:
             while True:
                 head = self._head(method, target, headers(), len(body))
@@ -116,7 +118,7 @@ class Transport:
             yield Response(raw)
             finished = raw.status >= 200 and (raw.isclosed() or raw.length == 0)
             if finished and not raw.will_close and not abandoned.is_set():
-                self._idle.append((sock, time.monotonic()))
+                idle.append((sock, time.monotonic()))
                 sock = None
         except (OSError, http.client.HTTPException) as error:
             raise TransientStoreError(
@@ -126,21 +128,28 @@ class Transport:
             if sock:
                 sock.close()
 
+    @contextlib.contextmanager
+    def one_connection(self) -> Iterator[None]:
+        """This thread's requests follow each other on one connection, unless that breaks."""
+        self._private.idle = deque()
+        try:
+            yield
+        finally:
+            self._idle.extend(vars(self._private).pop("idle"))
+
+    def own_address(self) -> str:
+        """The local IP address of connections to the server. Sends no request."""
+        sock = _take(self._idle) or self._connect()
+        address: str = sock.getsockname()[0]
+        self._idle.append((sock, time.monotonic()))
+        return address
+
     def close(self) -> None:
         """Close idle connections, and cancel the requests in flight."""
         self._abandoned.set()
         self._abandoned = threading.Event()
-        while sock := self._take_idle():
+        while sock := _take(self._idle):
             sock.close()
-
-    def _take_idle(self) -> socket.socket | None:
-        with contextlib.suppress(IndexError):
-            while True:
-                sock, since = self._idle.pop()  # the latest has the widest TCP window
-                if time.monotonic() - since < _LONGEST_IDLE:
-                    return sock
-                sock.close()
-        return None
 
     def _head(self, method: str, target: str, headers: Mapping[str, str], length: int) -> bytes:
         headers = {**headers, "accept-encoding": "identity", "user-agent": "blockhaul"}
@@ -180,6 +189,16 @@ class Transport:
         if re.match(r"Tunnel connection failed: 40[1357]", str(error)):
             return StoreError(f"{failed}: {_cause(error)}; check https_proxy and no_proxy")
         return UnreachableError(f"{failed}: {_cause(error)}")
+
+
+def _take(idle: deque[tuple[socket.socket, float]]) -> socket.socket | None:
+    with contextlib.suppress(IndexError):
+        while True:
+            sock, since = idle.pop()  # the latest has the widest TCP window
+            if time.monotonic() - since < _LONGEST_IDLE:
+                return sock
+            sock.close()
+    return None
 
 
 def _ask(paced: PacedSocket, method: str, head: bytes, body: Bytes) -> http.client.HTTPResponse:
