@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _LITERAL = "\0"
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str, epilog: str, usage: str | None = None) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(prog, usage, description, epilog, [], formatter, allow_abbrev=False)
@@ -36,9 +36,13 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     words = list(_spell_out(argv))
     parsers = {command: _command_parser(command) for command in COMMANDS}
     takes_value = set().union(*(parser.options_with_values() for parser in parsers.values()))
-    command = _take_word(words, takes_value)
+    command = take_word(words, takes_value)
+    if command == "fleet":
+        from blockhaul.cli.admin.arguments import parse_fleet  # its actions are many
+
+        return parse_fleet(words)
     if command == "key":
-        command = f"key {_take_word(words, takes_value)}".strip()
+        command = f"key {take_word(words, takes_value)}".strip()
     if command not in parsers:
         overview = _overview()
         overview.parse_known_args(words)  # --help and --version end here
@@ -61,7 +65,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     return arguments
 
 
-def _check_backup(parser: _Parser, arguments: argparse.Namespace) -> None:
+def _check_backup(parser: Parser, arguments: argparse.Namespace) -> None:
     if not (arguments.sources or arguments.each or arguments.stream_command):
         parser.error("give a SOURCE, --command COMMAND or --each PATTERN")
     if arguments.each and (arguments.stream_command or "-" in arguments.sources):
@@ -72,7 +76,7 @@ def _check_backup(parser: _Parser, arguments: argparse.Namespace) -> None:
         parser.error("--jobs says how many of --each run at a time, so give both")
 
 
-def _check_export(parser: _Parser, arguments: argparse.Namespace) -> None:
+def _check_export(parser: Parser, arguments: argparse.Namespace) -> None:
     def refuse(names: str, reason: str) -> None:
         for name in names.split():
             if (value := getattr(arguments, name)) is not False and value not in (None, []):
@@ -107,7 +111,7 @@ def _spell_out(argv: Sequence[str]) -> list[str]:
     return words
 
 
-def _take_word(words: list[str], takes_value: set[str]) -> str:
+def take_word(words: list[str], takes_value: set[str]) -> str:
     position = 0
     while position < len(words):
         if not words[position].startswith("-"):
@@ -123,9 +127,9 @@ def _word(text: str) -> str:
     return word
 
 
-def _overview() -> _Parser:
+def _overview() -> Parser:
     commands = "\n".join(f"  {name:12}{summary}" for name, (summary, _) in COMMANDS.items())
-    parser = _Parser(
+    parser = Parser(
         "blockhaul",
         f"Fast, encrypted, deduplicating backup of large volumes.\n\ncommands:\n{commands}",
         "`blockhaul COMMAND --help` shows a command's options and an example.",
@@ -135,11 +139,12 @@ def _overview() -> _Parser:
     return parser
 
 
-def _command_parser(command: str) -> _Parser:
-    summary, example = COMMANDS[command]
-    description = f"{summary[0].upper()}{summary[1:]}."
-    parser = _Parser(
-        f"blockhaul {command}", description, f"example:\n  blockhaul {command} {example}"
-    )
+def _command_parser(command: str) -> Parser:
+    parser = command_parser(command, *COMMANDS[command])
     add_options(parser, command)
     return parser
+
+
+def command_parser(command: str, summary: str, example: str) -> Parser:
+    description = f"{summary[0].upper()}{summary[1:]}."
+    return Parser(f"blockhaul {command}", description, f"example:\n  blockhaul {command} {example}")

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser
 
+from blockhaul.cli.admin.options import add_connection_options
 from blockhaul.cli.units import (
     parse_compression,
     parse_cpus,
@@ -38,6 +39,7 @@ COMMANDS = {
     "doctor": ("measure the source, the CPU and the store", "rbd:vms/db -r s3://backups/site-a"),
     "limit": ("show or change the limits of running jobs", "--all --limit-upload 20Mbit/s"),
     "untrack": ("remove blockhaul's snapshots and bitmaps from a source", "libvirt:db --all"),
+    "fleet": ("look at and steer a hub: its spokes, policies and jobs", "status"),
     "key add": ("add a password or key file", "--write-only --new-key-file agent.key"),
     "key list": ("list the keys", "--json"),
     "key passwd": ("replace the secret in use", "--new-password-file new.txt"),
@@ -66,6 +68,9 @@ _PERIODS = {
 def add_options(parser: ArgumentParser, command: str) -> None:
     add = parser.add_argument
     match command:
+        case "fleet":  # these may stand before it; `admin.arguments` parses the rest
+            add_connection_options(parser)
+            return
         case "init":
             add("--block-size", type=parse_size, metavar="SIZE", help="16K to 4M (default 256K)")
             tier = "of the data, such as STANDARD_IA, GLACIER or DEEP_ARCHIVE; metadata stays hot"
@@ -388,6 +393,12 @@ def _add_repository(parser: ArgumentParser) -> None:
     add("--timeout", type=parse_duration, metavar="DURATION", help=silence)
     patience = "how long to retry a request (default 5m, and 15m when throttled)"
     add("--retry-for", type=parse_duration, metavar="DURATION", help=patience)
+    add(
+        "--rdma", metavar="MODE", help="for payloads to and from S3: auto (default), require or off"
+    )
+    names = "only ofi-verbs or hipobj-rc-v2, or with no adapter, ofi-tcp or ofi-shm"
+    add("--rdma-transport", metavar="NAME", help=names)
+    add("--rdma-address", metavar="IP", help="of the local interface for RDMA")
 
 
 def _add_secret(parser: ArgumentParser, prefix: str, title: str) -> None:

@@ -1,0 +1,1 @@
+"""`blockhaul fleet …`: an action for each route of the hub's admin API."""
