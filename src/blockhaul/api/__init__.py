@@ -52,6 +52,7 @@ from blockhaul.runtime.limits import Limits
 from blockhaul.runtime.rdma_use import RdmaUse
 from blockhaul.stores.rdma import Rdma
 from blockhaul.stores.retrying import RetryPolicy
+from blockhaul.stores.s3_access import S3Access
 from blockhaul.volumes.base import Extent, Volume, WritableVolume
 from blockhaul.volumes.locator import find_sources, open_source
 from blockhaul.volumes.source import (
@@ -122,6 +123,7 @@ __all__ = [
     "RestoreResult",
     "RetryPolicy",
     "RunningBackup",
+    "S3Access",
     "Secret",
     "Snapshot",
     "Source",

@@ -27,6 +27,7 @@ from blockhaul.stores.classes import class_named, parse_class
 from blockhaul.stores.location import DEFAULT_TIMEOUT, open_store
 from blockhaul.stores.rdma import Rdma
 from blockhaul.stores.retrying import RetryPolicy
+from blockhaul.stores.s3_access import S3Access
 
 Location = str | os.PathLike[str] | Store
 
@@ -50,6 +51,7 @@ class Repository(
         storage_class: str | None = None,
         object_lock: float | None = None,
         object_lock_mode: str | None = None,
+        s3: S3Access | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         rdma: Rdma | str = "auto",
         retry: RetryPolicy | None = None,
@@ -61,7 +63,7 @@ class Repository(
         `object_lock` seconds, in "governance" or "compliance" mode. The rest is as for `open`.
         """
         layout = block_size, parse_class(storage_class), parse_lock(object_lock, object_lock_mode)
-        with _connect(location, timeout, rdma) as store:
+        with _connect(location, timeout, rdma, s3) as store:
             job = Job(observer=observer)
             repo = create_repo(store, retry or RetryPolicy(), job, _asker(secret), *layout)
             keep_reserve(repo)
@@ -74,6 +76,7 @@ class Repository(
         secret: Secret | Callable[[], Secret],
         *,
         as_of: datetime | str | None = None,
+        s3: S3Access | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         rdma: Rdma | str = "auto",
         retry: RetryPolicy | None = None,
@@ -83,13 +86,13 @@ class Repository(
 
         A function given as `secret` is called only once the repository is found. `timeout` is
         how many seconds a connection may be silent. `rdma` is auto, require, off or an `Rdma`.
-        `observer` hears from every job.
+        `s3` goes before the process's AWS settings. `observer` hears from every job.
 
         With `as_of`, a versioned bucket is opened as it was then, for reading only. Text is a
         local time, where a bare date means that day's end.
         """
         moment = None if as_of is None else _unix_time(as_of)
-        with _connect(location, timeout, rdma) as store:
+        with _connect(location, timeout, rdma, s3) as store:
             job = Job(observer=observer)
             repo = open_repo(store, retry or RetryPolicy(), job, _asker(secret), moment)
             return cls(repo, observer)
@@ -154,8 +157,10 @@ class Repository(
 
 
 @contextlib.contextmanager
-def _connect(location: Location, timeout: float, rdma: Rdma | str) -> Iterator[Store]:
-    store = location if isinstance(location, Store) else open_store(location, timeout, rdma)
+def _connect(
+    location: Location, timeout: float, rdma: Rdma | str, s3: S3Access | None
+) -> Iterator[Store]:
+    store = location if isinstance(location, Store) else open_store(location, timeout, rdma, s3)
     try:
         yield store
     except BaseException:

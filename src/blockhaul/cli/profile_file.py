@@ -6,11 +6,8 @@ A key is a flag without its dashes, and the flag's own parser reads its value.
 import argparse
 import difflib
 import functools
-import grp
 import os
-import pwd
 import re
-import stat
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -18,6 +15,7 @@ from blockhaul.api import UsageError
 from blockhaul.api.settings import check_setting
 from blockhaul.cli.options import add_options
 from blockhaul.cli.output import say
+from blockhaul.runtime.ownership import other_writers
 from blockhaul.runtime.settings_file import read_toml
 
 SYSTEM_FILE = "/etc/blockhaul/profiles.toml"
@@ -185,34 +183,11 @@ def _merged(defaults: Mapping[str, Any], own: Mapping[str, Any]) -> Table:
 
 
 def _check_writers(path: str, status: os.stat_result, profile: Table) -> None:
-    folder = os.path.dirname(os.path.realpath(path))
-    for place, found in ((path, status), (folder, os.stat(folder))):
-        if found.st_uid not in (0, os.geteuid()):
-            problem, step = f"{place} belongs to another user", "chown it"
-        elif _others_can_write(found):
-            problem, step = f"others can write to {place}", "run chmod go-w on it"
-        else:
-            continue
+    if found := other_writers(path, status):
+        problem, step = found
         # The AWS settings may name a credential_process.
         keys = [key for key in profile if key.endswith("command")]
         keys += [f"s3.{key}" for key in profile.get("s3", ()) if key.endswith("-file")]
         if keys:
             raise UsageError(f"{problem}, and the profile's {keys[0]} can run commands; {step}")
         say(f"warning: {problem}, so they can change what is backed up and where; {step}")
-        return
-
-
-def _others_can_write(status: os.stat_result) -> bool:
-    mode = status.st_mode
-    if mode & stat.S_ISVTX and stat.S_ISDIR(mode):  # as /tmp, where no one replaces our files
-        return False
-    return bool(mode & stat.S_IWOTH or (mode & stat.S_IWGRP and not _has_own_group(status)))
-
-
-def _has_own_group(status: os.stat_result) -> bool:
-    """Where each user has a group alone, the umask commonly lets that group write."""
-    try:
-        group = grp.getgrgid(status.st_gid)
-        return not group.gr_mem and group.gr_name == pwd.getpwuid(status.st_uid).pw_name
-    except KeyError:
-        return False

@@ -1,15 +1,12 @@
 """Getting a secret from a file, a command, the environment or a prompt. Never from an argument."""
 
 import os
-import re
 import sys
 from argparse import Namespace
 
 from blockhaul.api import KeyFile, Password, Secret, UsageError
+from blockhaul.api.passwords import password_from_command, password_from_file
 from blockhaul.cli.output import say
-
-_MOST_BYTES = 1 << 20
-_INVISIBLE = re.compile(r"^\s|\s$|[\x00-\x1f\x7f-\xa0]")
 
 
 def names_secret(arguments: Namespace, prefix: str = "") -> bool:
@@ -31,9 +28,9 @@ def get_secret(arguments: Namespace, *, prefix: str = "", creating: bool = False
             return key
         return KeyFile(path)
     if (path := _option(arguments, f"{prefix}password-file")) is not None:
-        return _first_line(_read_file(path), f"the password file {path}", creating)
+        return password_from_file(path, _warn, creating=creating)
     if (command := _option(arguments, f"{prefix}password-command")) is not None:
-        return _first_line(_run(command), "the password command's output", creating)
+        return password_from_command(command, _warn, creating=creating)
     if variable in os.environ:
         return Password(os.environ[variable])
     if not (sys.stdin and sys.stdin.isatty()):
@@ -49,42 +46,8 @@ def _option(arguments: Namespace, name: str) -> str | None:
     return value
 
 
-def _read_file(path: str) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            return file.read(_MOST_BYTES)
-    except OSError as error:
-        raise UsageError(
-            f"cannot read the password file {path}: {error.strerror}; check the path"
-        ) from error
-
-
-def _run(command: str) -> bytes:
-    import subprocess  # slow to import
-
-    with subprocess.Popen(command, shell=True, stdout=subprocess.PIPE) as process:
-        output = process.stdout.read(_MOST_BYTES) if process.stdout else b""
-    if process.returncode:  # the command itself may hold a secret, so it is not repeated
-        raise UsageError(f"the password command failed with status {process.returncode}; fix it")
-    return output
-
-
-def _first_line(content: bytes, origin: str, creating: bool) -> Password:
-    lines = (line.decode("utf-8-sig") for line in content.splitlines())
-    try:
-        password = next(filter(str.strip, lines), None)
-    except UnicodeDecodeError:
-        raise UsageError(
-            f"{origin} is not UTF-8 text; save it as that, or use --key-file"
-        ) from None
-    if password is None:
-        raise UsageError(f"{origin} is empty; put the password on its first line")
-    if unseen := _INVISIBLE.search(password):
-        problem = f"{origin} has a character that cannot be seen (U+{ord(unseen[0]):04X})"
-        if creating:  # whoever typed the password later would be shut out
-            raise UsageError(f"{problem}; remove it")
-        say(f"warning: {problem}, which counts as part of the password")
-    return Password(password)
+def _warn(message: str) -> None:
+    say(f"warning: {message}")
 
 
 def _prompt(creating: bool) -> Password:

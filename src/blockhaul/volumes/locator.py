@@ -56,8 +56,8 @@ def open_source(
     return DirectorySource(path, exclude=exclude, one_file_system=one_file_system)
 
 
-def find_sources(pattern: str) -> list[str]:
-    """The locators that fit a pattern with `*`, `?` or `[…]`. UsageError if there are none."""
+def find_sources(pattern: str, *, allow_none: bool = False) -> list[str]:
+    """The locators that fit a pattern with `*`, `?` or `[…]`. By default, there must be one."""
     backend = backend_of(pattern)
     if backend is None or _IMAGE.match(pattern):
         prefix = pattern[: pattern.index(":") + 1] if backend else ""
@@ -67,7 +67,7 @@ def find_sources(pattern: str) -> list[str]:
         found = [prefix + path for path in safe]
     else:
         found = list(backend.matches(pattern)) if backend.matches else [pattern]
-    if not found:
+    if not (found or allow_none):
         raise UsageError(f"nothing fits {pattern}; check the pattern")
     return sorted(found)
 

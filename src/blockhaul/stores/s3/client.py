@@ -18,6 +18,7 @@ from blockhaul.stores.s3.refusals import EXPIRED, Refusal, RefusedError, parse_x
 from blockhaul.stores.s3.settings import Route, Settings, new_session
 from blockhaul.stores.s3.signing import Signer
 from blockhaul.stores.s3.transport import Origin, Response, Transport
+from blockhaul.stores.s3_access import S3Access
 
 SMALL_REPLY = 64 * KIB
 _VERBS = {"GET": "read", "HEAD": "read", "PUT": "write", "DELETE": "delete"}
@@ -28,11 +29,11 @@ _NAMESPACE = "http://s3.amazonaws.com/doc/2006-03-01/"
 class Client:
     """Safe to call from many threads."""
 
-    def __init__(self, bucket: str, timeout: float) -> None:
-        session = new_session()
-        self.settings = Settings(session, bucket)
+    def __init__(self, bucket: str, timeout: float, access: S3Access | None = None) -> None:
+        session = new_session(access)
+        self.settings = Settings(session, bucket, access)
         self._timeout = timeout
-        self._signer = Signer(session, "s3express" if self.settings.zone else "s3")
+        self._signer = Signer(session, "s3express" if self.settings.zone else "s3", access)
         self._transports: dict[Origin, Transport] = {}
         self._route = self._open_route(self.settings.region)
         self._last_date = ("", 0.0)  # a reply's header, and when it came

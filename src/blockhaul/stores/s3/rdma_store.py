@@ -25,6 +25,7 @@ from blockhaul.stores.rdma import Rdma
 from blockhaul.stores.s3.rdma_channel import NOT_ABOUT_RDMA, channel, probing, status_of
 from blockhaul.stores.s3.rdma_choice import Candidates, Choice
 from blockhaul.stores.s3.store import S3Store
+from blockhaul.stores.s3_access import S3Access
 from blockhaul.stores.throttled import portions, requesting_job
 
 _PROBE_SIZE = 4 * KIB
@@ -32,8 +33,10 @@ _COMPARED_AT_ONCE = 4 * MIB
 
 
 class RdmaStore(S3Store):
-    def __init__(self, location: str, rdma: Rdma, *, timeout: float) -> None:
-        super().__init__(location, timeout=timeout)
+    def __init__(
+        self, location: str, rdma: Rdma, *, timeout: float, access: S3Access | None = None
+    ) -> None:
+        super().__init__(location, timeout=timeout, access=access)
         self._least = rdma.least
         self._is_required = rdma.mode == "require"
         self._candidates = Candidates(rdma, self._client.own_address)

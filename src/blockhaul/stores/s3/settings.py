@@ -16,6 +16,7 @@ from botocore.session import Session
 
 from blockhaul.runtime.errors import UsageError
 from blockhaul.stores.s3.transport import Origin, split_url
+from blockhaul.stores.s3_access import S3Access
 
 REGION = re.compile(r"[A-Za-z0-9][\w-]{0,62}", re.ASCII)
 # Old AWS buckets and Ceph's may have capitals and underscores, which a host name may not.
@@ -48,10 +49,18 @@ def split_location(location: str) -> tuple[str, str]:
     return bucket, path and path + "/"
 
 
-def new_session() -> Session:
-    session = Session()
-    if region := os.environ.get("AWS_REGION"):  # botocore reads only AWS_DEFAULT_REGION
-        session.set_config_variable("region", region)
+def new_session(access: S3Access | None = None) -> Session:
+    session, access = Session(), access or S3Access()
+    # botocore reads only AWS_DEFAULT_REGION, and ignores the environment's keys given a profile.
+    for name, value in {
+        "region": access.region or os.environ.get("AWS_REGION"),
+        "profile": access.profile or ("default" if access.credentials_file else None),
+        "credentials_file": access.credentials_file,
+        "config_file": access.config_file,
+        "ca_bundle": access.ca_bundle,
+    }.items():
+        if value:
+            session.set_config_variable(name, value)
     return session
 
 
@@ -65,13 +74,14 @@ class Route:
 
 
 class Settings:
-    def __init__(self, session: Session, bucket: str) -> None:
+    def __init__(self, session: Session, bucket: str, access: S3Access | None = None) -> None:
         self.bucket = bucket
+        self._access = access = access or S3Access()
         zonal = _DIRECTORY_BUCKET.fullmatch(bucket)
         self.zone = zonal[1] if zonal else None  # of a directory bucket
         try:
             profile = session.get_scoped_config()
-            self._endpoint = _endpoint(session, profile)
+            self._endpoint = _endpoint(session, profile, access.endpoint)
             self._virtual = self._is_virtual(_section(profile, "s3").get("addressing_style"))
             self._fips = session.get_config_variable("use_fips_endpoint")
             self._dualstack = session.get_config_variable("use_dualstack_endpoint")
@@ -81,6 +91,12 @@ class Settings:
             raise UsageError(f"cannot read the AWS settings: {error}; correct them") from None
         if not REGION.fullmatch(self.region):
             raise UsageError("the AWS region is not a valid name; set AWS_REGION, as in us-east-1")
+
+    @property
+    def server(self) -> str | None:
+        """None for AWS."""
+        url = self._endpoint
+        return url and f"{Origin(url.scheme, url.hostname or '', url.port)}{url.path.rstrip('/')}"
 
     def route(self, region: str) -> Route:
         url = self._endpoint or split_url(f"https://{self._aws_host(region)}", "the AWS endpoint")
@@ -104,7 +120,8 @@ class Settings:
         return f"{service}.{region}.{next(domains, 'amazonaws.com')}"
 
     def _is_virtual(self, configured: str | None) -> bool:
-        style = os.environ.get("BLOCKHAUL_S3_ADDRESSING") or configured or "auto"
+        style = self._access.addressing or os.environ.get("BLOCKHAUL_S3_ADDRESSING")
+        style = style or configured or "auto"
         if style not in ("auto", "path", "virtual"):
             raise UsageError(
                 f"the S3 addressing style cannot be {style!r}; set BLOCKHAUL_S3_ADDRESSING, or "
@@ -124,10 +141,10 @@ class Settings:
         return style == "virtual"
 
 
-def _endpoint(session: Session, profile: dict[str, Any]) -> SplitResult | None:
-    if session.get_config_variable("ignore_configured_endpoint_urls"):
+def _endpoint(session: Session, profile: dict[str, Any], given: str | None) -> SplitResult | None:
+    if not given and session.get_config_variable("ignore_configured_endpoint_urls"):
         return None
-    text = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    text = given or os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     if not text and (name := profile.get("services")):
         if not (services := _section(_section(session.full_config, "services"), str(name))):
             raise UsageError(f"the AWS config file has no section [services {name}]; add it")

@@ -14,6 +14,7 @@ from botocore.session import Session
 from blockhaul.runtime.errors import StoreError, TransientStoreError, UnreachableError
 from blockhaul.stores.s3.settings import new_session
 from blockhaul.stores.s3.transport import quotable
+from blockhaul.stores.s3_access import S3Access
 
 _FIT_FOR_A_HEADER = re.compile(r"[ -~]+")
 
@@ -21,10 +22,11 @@ _FIT_FOR_A_HEADER = re.compile(r"[ -~]+")
 class Signer:
     """Safe to call from many threads. Credentials are looked for at the first request."""
 
-    def __init__(self, session: Session, service: str) -> None:
+    def __init__(self, session: Session, service: str, access: S3Access | None = None) -> None:
         self.clock_offset = 0.0  # how many seconds the server is ahead
         self._session = session
         self._service = service
+        self._access = access
         self._lock = threading.Lock()
         self._source: Credentials | None = None
         self._recent: deque[ReadOnlyCredentials] = deque(maxlen=4)
@@ -53,7 +55,7 @@ class Signer:
         """Drop credentials that expired before their time. False if there can be no others."""
         with self._lock:
             if self._refreshable and self._source:
-                self._session, self._source = new_session(), None
+                self._session, self._source = new_session(self._access), None
             return self._refreshable
 
     def redact(self, text: str) -> str:

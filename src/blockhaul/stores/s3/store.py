@@ -20,18 +20,19 @@ from blockhaul.stores.s3.refusals import RefusedError, fields_of
 from blockhaul.stores.s3.settings import split_location
 from blockhaul.stores.s3.uploads import Uploader
 from blockhaul.stores.s3.versions import history_page, versions_of
+from blockhaul.stores.s3_access import S3Access
 
 _LONGEST_TIMEOUT = 1e6  # sockets overflow on much more
 _CLASS_HEADER = "x-amz-storage-class"
 
 
 class S3Store(S3Reader):
-    def __init__(self, location: str, *, timeout: float) -> None:
+    def __init__(self, location: str, *, timeout: float, access: S3Access | None = None) -> None:
         """`timeout` is how many seconds a connection may be silent. Nothing is sent yet."""
         if math.isnan(timeout) or timeout <= 0:
             raise UsageError("the time-out must be more than 0 seconds")
         bucket, root = split_location(location)
-        super().__init__(Client(bucket, min(timeout, _LONGEST_TIMEOUT)), root)
+        super().__init__(Client(bucket, min(timeout, _LONGEST_TIMEOUT), access), root)
         self._uploader = Uploader(self._client)
         self._rule: Callable[[str], Placement] = lambda name: Placement()
         self.lists_in_order = self.may_have_versions = self._client.settings.zone is None
