@@ -93,10 +93,12 @@ _REQUIRED = {
     "FI_MR_CACHE_MAX_COUNT": "0",  # a cached registration keeps its key alive after it is closed
     "FI_MR_CACHE_MONITOR": "disabled",
     "FI_SHM_DISABLE_CMA": "1",  # with it, the peer copies into our memory whenever it likes
+    # Else peers send each other credits, and closing an endpoint that has one unread crashes
+    # (libfabric's pull request 12674).
+    "FI_OFI_RXM_USE_SRX": "1",
 }
 _DEFAULTS = {
     "FI_UNIVERSE_SIZE": "16",  # the default asks for a longer queue than some devices have
-    "FI_OFI_RXM_MSG_RX_SIZE": "16",  # buffers for messages, of which there are none
     "IPATH_NO_BACKTRACE": "1",  # else libraries that it links take over SIGINT and SIGTERM
     "HFI_NO_BACKTRACE": "1",
 }

@@ -11,7 +11,7 @@ from blockhaul.rdma.transports import FABRIC_PROVIDERS
 from blockhaul.rdma.wire import FabricToken
 from blockhaul.runtime.buffers import Bytes
 
-_MOST_AT_ONCE = 16
+_MOST_AT_ONCE = 8
 _SHARED_MEMORY_NAME = re.compile(rb"fi_shm://\d{1,10}(:\d{1,10}){1,3}\0*")
 # For each family and length of a sockaddr, where its IP address is.
 _SOCKET_ADDRESSES: dict[tuple[int, int], slice] = {
