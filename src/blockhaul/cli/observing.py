@@ -73,11 +73,11 @@ def _backup_name(arguments: Namespace) -> str | None:
     return getattr(arguments, "name", None) or getattr(arguments, "default_name", None)
 
 
-def parse_address(text: str) -> tuple[str, int]:
+def parse_address(text: str, option: str = "--metrics-listen") -> tuple[str, int]:
     match = re.fullmatch(_ADDRESS, text)
     if match is None or int(match[3]) > 65535:
         raise UsageError(
-            f"--metrics-listen takes [HOST:]PORT, such as 9877, 0.0.0.0:9877 or [::1]:9877, "
+            f"{option} takes [HOST:]PORT, such as 9877, 0.0.0.0:9877 or [::1]:9877, "
             f"and not {text!r:.80}"
         )
     return match[1] or match[2] or "127.0.0.1", int(match[3])

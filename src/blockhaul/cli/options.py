@@ -3,6 +3,8 @@
 from argparse import ArgumentParser
 
 from blockhaul.cli.admin.options import add_connection_options
+from blockhaul.cli.gateway_options import add_gateway_options
+from blockhaul.cli.spoke_options import add_simulate_options, add_spoke_options
 from blockhaul.cli.units import (
     parse_compression,
     parse_cpus,
@@ -40,6 +42,12 @@ COMMANDS = {
     "limit": ("show or change the limits of running jobs", "--all --limit-upload 20Mbit/s"),
     "untrack": ("remove blockhaul's snapshots and bitmaps from a source", "libvirt:db --all"),
     "fleet": ("look at and steer a hub: its spokes, policies and jobs", "status"),
+    "gateway": (
+        "serve a store over S3 to tenants with keys and limits of their own",
+        "/srv/backups --tenants tenants.toml",
+    ),
+    "spoke": ("run a hub's jobs on this machine", "--config spoke.toml --token-file token"),
+    "simulate": ("try a hub with simulated spokes", "--spokes 1000 --jobs 10000"),
     "key add": ("add a password or key file", "--write-only --new-key-file agent.key"),
     "key list": ("list the keys", "--json"),
     "key passwd": ("replace the secret in use", "--new-password-file new.txt"),
@@ -70,6 +78,15 @@ def add_options(parser: ArgumentParser, command: str) -> None:
     match command:
         case "fleet":  # these may stand before it; `admin.arguments` parses the rest
             add_connection_options(parser)
+            return
+        case "gateway":
+            add_gateway_options(parser)
+            return
+        case "spoke":
+            add_spoke_options(parser)
+            return
+        case "simulate":
+            add_simulate_options(parser)
             return
         case "init":
             add("--block-size", type=parse_size, metavar="SIZE", help="16K to 4M (default 256K)")

@@ -67,6 +67,11 @@ def list_page(client: Client, root: str, prefix: str, token: str | None) -> Page
     )
 
 
+def token_after(key: str) -> str:
+    """The token of a page that starts after `key`, which includes the root."""
+    return msgspec.json.encode(_Cursor(last_key=key)).decode()
+
+
 def _parse(body: bytes) -> _Reply:
     result = parse_xml(body.decode())
     fields = fields_of(result)

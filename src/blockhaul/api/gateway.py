@@ -1,0 +1,31 @@
+"""The ingest gateway, which `import blockhaul` does without."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from blockhaul.gateway.settings import GatewaySettings
+from blockhaul.runtime.errors import UsageError
+
+if TYPE_CHECKING:
+    from blockhaul.gateway.processes import Endpoints
+
+__all__ = ["GatewaySettings", "serve_gateway"]
+
+
+def serve_gateway(
+    settings: GatewaySettings,
+    *,
+    on_ready: Callable[["Endpoints"], None] = lambda endpoints: None,
+    say: Callable[[str], None] = lambda message: None,
+) -> None:
+    """Serve until SIGTERM or SIGINT, and drain. Call it in the main thread, before others start.
+
+    `on_ready` is given the URLs `s3` and `metrics`. `say` is given warnings and news of reloads.
+    """
+    try:
+        from blockhaul.gateway.processes import serve
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"the gateway needs {error.name}; run `pip install 'blockhaul[gateway]'`"
+        ) from None
+    serve(settings, on_ready, say)

@@ -1,0 +1,129 @@
+"""Accepting connections, up to a limit, and dropping those that say nothing.
+
+At the limit the one that has been idle longest makes way. If none is idle, new ones wait in the
+kernel's queue, where they cost the process nothing.
+"""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import ssl
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+from aiohttp import web
+
+from blockhaul.runtime.buffers import KIB
+
+_Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+_Connection = web.RequestHandler
+
+_TICK = 0.1
+_IDLE_ENOUGH = 0.5  # before that, its request or the end of its reply may be on the way
+_LONGEST_HANDSHAKE = 10.0
+_MOST_UNSENT = 256 * KIB  # in the kernel; with more, a slow download would look like a stalled one
+
+# What aiohttp would log is a client's malformed HTTP, with its headers and a traceback.
+_SILENT = logging.Logger("blockhaul.gateway", logging.CRITICAL + 1)
+
+
+class Connections(web.Server):
+    def __init__(self, handler: _Handler, limit: int, timeout: float) -> None:
+        super().__init__(
+            self._handle,
+            logger=_SILENT,
+            access_log=None,
+            auto_decompress=False,
+            read_bufsize=64 * KIB,
+            max_line_size=12 * KIB,
+            max_field_size=4 * KIB,
+            max_headers=64,
+            # A refused body is read and dropped, since many clients read no reply until it is sent.
+            lingering_time=timeout,
+        )
+        self._handler = handler
+        self._limit = limit
+        self._timeout = timeout
+        self._open: dict[_Connection, asyncio.Transport] = {}
+        self._idle_since: dict[_Connection, float] = {}  # oldest first
+        self._handshakes: set[asyncio.Task[None]] = set()
+        self.busy = 0
+
+    @property
+    def count(self) -> int:
+        return len(self._open) + len(self._handshakes)
+
+    def connection_made(self, handler: _Connection, transport: asyncio.Transport) -> None:
+        super().connection_made(handler, transport)
+        self._open[handler], self._idle_since[handler] = transport, time.monotonic()
+
+    def connection_lost(self, handler: _Connection, exc: BaseException | None = None) -> None:
+        super().connection_lost(handler, exc)
+        self._open.pop(handler, None)
+        self._idle_since.pop(handler, None)
+
+    async def accept(
+        self, listener: socket.socket, tls: Callable[[], ssl.SSLContext | None] = lambda: None
+    ) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            while self.count >= self._limit and not self._drop_idle(_IDLE_ENOUGH, most=1):
+                await asyncio.sleep(_TICK / 10)
+            try:
+                client, _ = await loop.sock_accept(listener)
+            except OSError:  # the client has left, or descriptors have run out
+                await asyncio.sleep(_TICK)
+                continue
+            self._start(self._connect(client, tls()))
+
+    async def drop_silent(self) -> None:
+        """Whether between requests or within their headers."""
+        while True:
+            await asyncio.sleep(min(1.0, self._timeout / 4))
+            self._drop_idle(self._timeout)
+
+    async def drain(self) -> None:
+        while self.busy or self.count:
+            self._drop_idle(_IDLE_ENOUGH)
+            await asyncio.sleep(_TICK)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._handshakes.add(task)
+        task.add_done_callback(self._handshakes.discard)
+
+    async def _connect(self, client: socket.socket, tls: ssl.SSLContext | None) -> None:
+        patience = min(self._timeout, _LONGEST_HANDSHAKE) if tls else None
+        with contextlib.suppress(OSError):
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT)
+        try:
+            await asyncio.get_running_loop().connect_accepted_socket(
+                self, client, ssl=tls, ssl_handshake_timeout=patience
+            )
+        except OSError:
+            client.close()
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        connection = request.protocol
+        self._idle_since.pop(connection, None)
+        self.busy += 1
+        try:
+            return await self._handler(request)
+        finally:
+            self.busy -= 1
+            if connection in self._open:
+                self._idle_since[connection] = time.monotonic()
+
+    def _drop_idle(self, seconds: float, most: int | None = None) -> int:
+        dropped, latest = 0, time.monotonic() - seconds
+        while self._idle_since and dropped != most:
+            connection, since = next(iter(self._idle_since.items()))
+            if since > latest:
+                break
+            del self._idle_since[connection]
+            self._open.pop(connection).abort()
+            dropped += 1
+        return dropped

@@ -1,0 +1,127 @@
+"""One process of a gateway: it serves until it is told to stop, and then drains."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import uvloop
+
+from blockhaul.gateway.connections import Connections
+from blockhaul.gateway.service import Service
+from blockhaul.gateway.setup import Setup
+from blockhaul.rdma.server import RdmaServer
+from blockhaul.runtime.errors import UsageError
+from blockhaul.runtime.units import counted
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+_THREADS = 64  # they wait for disks, the store and RDMA
+_OPERATORS_CONNECTIONS = 32
+_WATCH_INTERVAL = 0.5
+_LOG_INTERVAL = 0.2
+_SECONDS_TO_FLUSH = 2
+
+
+def work(setup: Setup, process: int, on_ready: Callable[[], None], parent: int | None) -> None:
+    """`parent` is a pipe that closes when the process that started this one ends."""
+    settings = setup.settings
+    rdma = RdmaServer(
+        settings.rdma_transports,
+        address=settings.rdma_address,
+        peers=settings.rdma_peers,
+        timeout=settings.patience,
+    )
+    # Not `asyncio.run`, which would wait at its end for threads that a dead store holds.
+    loop = uvloop.new_event_loop()
+    loop.set_default_executor(ThreadPoolExecutor(_THREADS, "blockhaul-gateway"))
+    try:
+        if loop.run_until_complete(_Worker(setup, process).run(rdma, on_ready, parent)):
+            rdma.close()
+    finally:
+        loop.close()
+
+
+class _Worker:
+    def __init__(self, setup: Setup, process: int) -> None:
+        self._setup = setup
+        self._process = process
+        self._stop = asyncio.Event()
+        self._reload = False
+
+    async def run(self, rdma: RdmaServer, on_ready: Callable[[], None], parent: int | None) -> bool:
+        """Returns whether every request has ended."""
+        setup, settings, loop = self._setup, self._setup.settings, asyncio.get_running_loop()
+        service, timeout = Service(setup, self._process, rdma), settings.client_timeout
+        tenants = Connections(service.for_tenants, settings.max_connections, timeout)
+        operators = Connections(service.for_operators, _OPERATORS_CONNECTIONS, timeout)
+        siblings = Connections(service.for_siblings, settings.max_connections, timeout)
+        service.metrics.gauge("connections", "Open connections", lambda: tenants.count)
+        chores = [self._watch_files(), self._write_log()]
+        chores += [each.drop_silent() for each in (tenants, operators, siblings)]
+        if setup.metrics_listener:
+            chores.append(operators.accept(setup.metrics_listener))
+        if setup.private_listeners:
+            chores.append(siblings.accept(setup.private_listeners[self._process]))
+        accepting = asyncio.create_task(tenants.accept(setup.listener, lambda: setup.tls.value))
+        tasks = [accepting, *map(asyncio.create_task, chores)]
+        for number in SIGNALS:
+            loop.add_signal_handler(number, self._on_signal, number)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+        if parent is not None:
+            loop.add_reader(parent, self._on_parent_gone, parent)
+        on_ready()
+        await self._stop.wait()
+
+        service.is_draining = True
+        await asyncio.sleep(settings.drain_delay)
+        accepting.cancel()
+        await asyncio.wait([accepting])
+        setup.listener.close()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(settings.drain_timeout):
+                await tenants.drain()
+                await siblings.drain()
+        if tenants.busy:
+            setup.say(f"warning: --drain-timeout cut off {counted(tenants.busy, 'request')}")
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._flush_log(), _SECONDS_TO_FLUSH)
+        for number in SIGNALS:
+            loop.remove_signal_handler(number)
+        return not (tenants.busy or siblings.busy)
+
+    def _on_parent_gone(self, pipe: int) -> None:
+        asyncio.get_running_loop().remove_reader(pipe)
+        self._stop.set()
+
+    def _on_signal(self, number: int) -> None:
+        if number == signal.SIGHUP:
+            self._reload = True
+        else:
+            self._stop.set()
+
+    async def _watch_files(self) -> None:
+        setup = self._setup
+        say = setup.say if self._process == 0 else lambda message: None
+        while True:
+            force, self._reload = self._reload, False
+            for what, watched in (("tenants", setup.tenants), ("certificate", setup.tls)):
+                try:
+                    if await asyncio.to_thread(watched.refresh, force=force) and watched.value:
+                        say(f"read the {what} again")
+                except UsageError as error:
+                    say(f"warning: {error}. Until then, the gateway keeps what it had")
+            await asyncio.sleep(_WATCH_INTERVAL)
+
+    async def _write_log(self) -> None:
+        while True:
+            await asyncio.sleep(_LOG_INTERVAL)
+            await self._flush_log()
+
+    async def _flush_log(self) -> None:
+        if self._setup.access_log.has_pending:
+            await asyncio.to_thread(self._setup.access_log.flush)
