@@ -33,6 +33,7 @@ class Restoring(Jobs):
         member: str | None = None,
         paths: str | bytes | Iterable[str | bytes] = (),
         overwrite: bool = False,
+        delete: bool = False,
         force_in_use: bool = False,
         dry_run: bool = False,
         salvage: bool = False,
@@ -45,7 +46,7 @@ class Restoring(Jobs):
         A target that exists needs `overwrite`, and is changed only where it differs. With
         `salvage`, damage raises nothing: look at the result's `lost` and `lost_paths`. A tree
         becomes a directory's contents, or tar on a stream; with `paths`, only those of it, or
-        of the filesystems in a disk.
+        of the filesystems in a disk. `delete` removes from that directory what the tree lacks.
         """
         rules, thawing = TargetRules(overwrite, force_in_use, dry_run), thawing or Thawing()
         wanted, chosen = spelled(snapshot), [paths] if isinstance(paths, str | bytes) else [*paths]
@@ -60,6 +61,7 @@ class Restoring(Jobs):
                 thawing=thawing,
                 from_disk=_from_disk,
                 paths=chosen,
+                delete=delete,
             )
 
     def copy(
@@ -109,6 +111,11 @@ class Restoring(Jobs):
             with minding_prunes(repo, found):
                 listing = ListingReader(NodeReader(repo), chosen)
                 yield from list_files(listing, tree_path(path), recursive=recursive)
+
+    def attachments(self, snapshot: str | Snapshot) -> dict[str, bytes]:
+        """The small files that a source stored with a snapshot, by name."""
+        with self._job() as repo:
+            return dict(find_snapshot(repo, spelled(snapshot)).record.attachments)
 
     def volume(self, snapshot: str | Snapshot, *, member: str | None = None) -> Volume:
         """A member of a snapshot, to read at any offset without restoring it. It thaws nothing."""

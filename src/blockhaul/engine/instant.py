@@ -1,11 +1,13 @@
 """Taking a backup's sources at one instant, between the user's pre-command and post-command."""
 
 import contextlib
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from blockhaul.engine.names import check_members
 from blockhaul.runtime.errors import BlockhaulError, CancelledError, UsageError
+from blockhaul.runtime.text import host_name
 from blockhaul.volumes.source import Capture, CapturedTree, CapturedVolume, Request, Source
 
 _LOOK_UP_EVERY = 0.1
@@ -69,6 +71,19 @@ class Instant:
     @property
     def frozen(self) -> bool:
         return all(capture.frozen for capture in self.captures)
+
+    @property
+    def hooked(self) -> bool:
+        return all(capture.hooked for capture in self.captures)
+
+    @property
+    def host(self) -> str:
+        return next((capture.host for capture in self.captures if capture.host), host_name())
+
+    def moment(self) -> int:
+        """In Unix nanoseconds: that of the oldest capture, which by default is now."""
+        given = (capture.time.timestamp() for capture in self.captures if capture.time)
+        return min([time.time_ns(), *(round(seconds * 10**6) * 1000 for seconds in given)])
 
     def confirm(self) -> None:
         for capture in self.captures:

@@ -40,6 +40,7 @@ class Run:
     lost: dict[str, tuple[Extent, ...]] = field(default_factory=dict)
     paths: Sequence[str | bytes] = ()  # of a tree, if not all of it is wanted
     lost_paths: dict[str, dict[str, None]] = field(default_factory=dict)
+    delete: bool = False  # what a tree's directory holds and the tree does not
 
 
 class MemberRestore:

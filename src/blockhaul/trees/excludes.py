@@ -1,5 +1,6 @@
 """What a walk leaves out."""
 
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -31,6 +32,8 @@ class WalkRules:
     one_file_system: bool = False
     skipped: frozenset[tuple[int, int]] = field(default_factory=frozenset)
     """Directories by device and inode, such as the repository's own."""
+    settled_before: float = math.inf
+    """In Unix nanoseconds. A file that was changed later is read again by the next backup."""
 
 
 class Excludes:

@@ -188,7 +188,10 @@ class Walk:
             try:
                 status = os.stat(name, dir_fd=folder, follow_symlinks=False)
                 if not (excludes and excludes.has(path, is_directory=stat.S_ISDIR(status.st_mode))):
-                    found.append((describe(folder, name, path, status, now), status.st_nlink))
+                    item = describe(folder, name, path, status, now)
+                    if status.st_ctime_ns >= self._rules.settled_before:
+                        item.stamp = b""
+                    found.append((item, status.st_nlink))
             except OSError as error:
                 if not (excludes and excludes.has(path, is_directory=False)):
                     found.append((path, cause_of(error)))

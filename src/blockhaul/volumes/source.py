@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from datetime import datetime
 
 from blockhaul.runtime.errors import BlockhaulError
 from blockhaul.trees.base import Tree
@@ -81,6 +82,12 @@ class Capture:
     confirm: Callable[[], None] | None = None
     """Called between the last read and the commit. It raises if the instant was not held."""
     trees: Sequence[CapturedTree] = ()
+    # The rest is for an instant that something else has taken, earlier or elsewhere.
+    time: datetime | None = None
+    hooked: bool = False
+    """Whether a command prepared the source for it."""
+    host: str | None = None
+    """Where the source lives, if the machine that reads it is of no account."""
 
 
 class Source(ABC):

@@ -1,10 +1,12 @@
 """Directories, streams and the output of commands as sources."""
 
 import contextlib
+import math
 import os
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from datetime import datetime
 from typing import BinaryIO, cast
 
 from blockhaul.runtime.errors import UsageError, VolumeError
@@ -17,10 +19,15 @@ from blockhaul.volumes.file import explained, file_identity
 from blockhaul.volumes.source import Capture, CapturedTree, Request, Source
 
 _STREAM = "stream"
+# A snapshot of a disk in use may hold a file's new times with its old data, for this many seconds.
+_WRITE_BACK = 300
 
 
 class DirectorySource(Source):
-    """`exclude` is in gitignore syntax. With `one_file_system`, mount points are left empty."""
+    """`exclude` is in gitignore syntax. With `one_file_system`, mount points are left empty.
+
+    For a mounted snapshot of a disk, give the time at which that was taken as `snapshot_time`.
+    """
 
     is_file = True
 
@@ -30,7 +37,11 @@ class DirectorySource(Source):
         *,
         exclude: Sequence[str] = (),
         one_file_system: bool = False,
+        snapshot_time: datetime | None = None,
     ) -> None:
+        self._settled_before = (
+            (snapshot_time.timestamp() - _WRITE_BACK) * 10**9 if snapshot_time else math.inf
+        )
         self._path = os.path.abspath(path)
         self._label = path_text(self._path)
         self.identity = file_identity(path)
@@ -55,7 +66,9 @@ class DirectorySource(Source):
         with contextlib.suppress(OSError):
             status = os.stat(request.repository)
             skipped.add((status.st_dev, status.st_ino))
-        rules = WalkRules(self._exclude, self._one_file_system, frozenset(skipped))
+        rules = WalkRules(
+            self._exclude, self._one_file_system, frozenset(skipped), self._settled_before
+        )
         root = self._open()
         try:
             name = os.path.basename(self._label) or "root"

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from blockhaul.engine.files.chunks import data_size, grouped
 from blockhaul.engine.files.compare import Comparer
+from blockhaul.engine.files.extras import delete_extras
 from blockhaul.engine.files.landing import landing_in
 from blockhaul.engine.files.milling import lay_out
 from blockhaul.engine.files.selection import Links, Selection, find
@@ -55,6 +56,7 @@ class DirectoryRestore:
         self._repo = run.repo
         self._selection = selection
         self._directory = directory
+        self._deletes = run.delete
         self._links = Links()
         # These may be made in a directory that is left as it is, and inherit its default ACL.
         self._heirs = {*selection.paths, *self._above_chosen()}
@@ -67,6 +69,8 @@ class DirectoryRestore:
         job.begin(selection.member.name, 0 if any(selection.paths) else selection.member.data_size)
         with landing_in(job, self._directory) as self._landing, contextlib.ExitStack() as stack:
             root, self._maker = self._landing.root, self._landing.maker
+            if self._deletes:  # first, to make room
+                delete_extras(job, self._landing, selection.entries())
             stack.callback(self._discard_unfinished)
             self._existing = LocalTree(root, WalkRules())
             self._comparer = Comparer(self._repo, selection.listing, self._existing)
