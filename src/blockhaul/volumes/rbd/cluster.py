@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 from blockhaul.runtime.errors import VolumeError
 from blockhaul.runtime.text import path_text
 from blockhaul.volumes.rbd.library import CephError, ffi, load, text
-from blockhaul.volumes.rbd.settings import EarlyArguments, configure, new_client
+from blockhaul.volumes.rbd.settings import CephLogin, EarlyArguments, configure, new_client
 
 _Result = TypeVar("_Result")
 
@@ -30,20 +30,24 @@ _NOT_CONFIGURED = "check that the Ceph configuration (CEPH_CONF) names the monit
 
 
 @contextlib.contextmanager
-def connect(sleep: Callable[[float], None] = time.sleep) -> Iterator["Cluster"]:
+def connect(
+    sleep: Callable[[float], None] = time.sleep, login: CephLogin | None = None
+) -> Iterator["Cluster"]:
     """`sleep` raises once the job is stopped."""
-    with contextlib.closing(Cluster(sleep)) as cluster:
+    with contextlib.closing(Cluster(sleep, login)) as cluster:
         cluster.connect()
         yield cluster
 
 
 class Cluster:
-    def __init__(self, sleep: Callable[[float], None]) -> None:
+    def __init__(self, sleep: Callable[[float], None], login: CephLogin | None = None) -> None:
         self.library = load()
         self.sleep = sleep
         self.closing = contextlib.ExitStack()
         self.fsid = ""
-        self._early = EarlyArguments.parse(os.environ.get("CEPH_ARGS", ""))
+        self._early = (
+            login.arguments() if login else EarlyArguments.parse(os.environ.get("CEPH_ARGS", ""))
+        )
         self.handle = new_client(self._early)
         self.closing.callback(self.library.rados_shutdown, self.handle)
         self._patience = 10.0

@@ -43,7 +43,7 @@ class Differ:
         if self.is_migrating:  # its data is still elsewhere
             return union([(0, end)])
         end = min(end, self.size)
-        objects = self._mapped(None, end) if self._maps_are_valid() else [(0, end)]
+        objects = self.objects(end)
         data = [(run.start, run.end) for run in self._ask(None, objects, end) if run.exists]
         if inherited := min(self.overlap, end):
             # Asked apart, since librbd has lost a parent's data when it merged the two.
@@ -53,6 +53,10 @@ class Differ:
             )
             data += parent.allocated(inherited)
         return union(data)
+
+    def objects(self, end: int) -> list[Span]:
+        """Where below `end` the image may have objects of its own."""
+        return self._mapped(None, end) if self._maps_are_valid() else [(0, end)]
 
     def changes(self, base: Snapshot, oldest: int | None) -> Changes:
         """Of the image's own objects, within the smaller of the two sizes.

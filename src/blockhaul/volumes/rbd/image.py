@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from blockhaul.runtime.errors import AtomicLimitError, VolumeError
 from blockhaul.runtime.text import path_text
 from blockhaul.volumes.rbd.library import ffi, text
-from blockhaul.volumes.rbd.place import Place
+from blockhaul.volumes.rbd.place import Place, pool_named
 
 HEAD = (1 << 64) - 2  # the snapshot id of the image itself
 
@@ -104,6 +104,15 @@ class Image:
 
     def stripe_count(self) -> int:
         return self._number(self._library.rbd_get_stripe_count)
+
+    def data_place(self) -> tuple[Place, bytes]:
+        """A new handle of where its objects are, and how their names begin."""
+        prefix = ffi.new("char[]", 256)
+        self._check(self._library.rbd_get_block_name_prefix(self._handle, prefix, 256), "look at")
+        pool = self._check(self._library.rbd_get_data_pool_id(self._handle), "look at")
+        place = Place(self.cluster, pool_named(self.cluster, pool), "")
+        self._library.rados_ioctx_set_namespace(place.handle, os.fsencode(self.place.namespace))
+        return place, ffi.string(prefix)
 
     def features(self) -> int:
         return self._number(self._library.rbd_get_features)

@@ -37,6 +37,14 @@ int rados_watch_flush(void *);
 int rados_notify2(void *, const char *, const char *, int, uint64_t ms, char **, size_t *);
 int rados_notify_ack(void *, const char *, uint64_t id, uint64_t cookie, const char *, int);
 void rados_buffer_free(char *);
+int rados_pool_reverse_lookup(void *, int64_t, char *, size_t);
+void rados_ioctx_snap_set_read(void *, uint64_t);
+int rados_aio_create_completion2(void *, void *, void **);
+int rados_aio_stat(void *, const char *, void *, uint64_t *size, long *mtime);
+int rados_aio_wait_for_complete(void *);
+int rados_aio_get_return_value(void *);
+uint64_t rados_aio_get_version(void *);
+void rados_aio_release(void *);
 
 typedef struct { char *id; char *name; } image_spec;
 typedef struct {
@@ -63,6 +71,8 @@ int rbd_close(void *);
 int rbd_stat(void *, image_info *, size_t);
 int rbd_get_old_format(void *, uint8_t *);
 int rbd_get_id(void *, char *, size_t);
+int rbd_get_block_name_prefix(void *, char *, size_t);
+int64_t rbd_get_data_pool_id(void *);
 int rbd_get_features(void *, uint64_t *);
 int rbd_get_stripe_count(void *, uint64_t *);
 int rbd_get_overlap(void *, uint64_t *);

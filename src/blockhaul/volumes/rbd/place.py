@@ -9,11 +9,19 @@ from blockhaul.volumes.rbd.cluster import Cluster
 from blockhaul.volumes.rbd.library import ffi, text
 
 
+def pool_named(cluster: Cluster, pool_id: int) -> str:
+    name = ffi.new("char[]", 1024)
+    result = cluster.library.rados_pool_reverse_lookup(cluster.handle, pool_id, name, len(name))
+    cluster.check(result, f"find the pool with the id {pool_id}")
+    return text(name)
+
+
 class Place:
     """It is open for as long as the cluster is."""
 
     def __init__(self, cluster: Cluster, pool: str, namespace: str) -> None:
         self.cluster = cluster
+        self.namespace = namespace
         self.label = path_text(f"{pool}/{namespace}" if namespace else pool)
         self._library = library = cluster.library
         handle = ffi.new("void **")

@@ -2,6 +2,7 @@
 
 import errno
 import os
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from blockhaul.runtime.errors import VolumeError
@@ -38,6 +39,17 @@ class EarlyArguments(NamedTuple):
             elif option in ("--conf", "-c"):
                 found = found._replace(conf=value if equals else next(words, ""))
         return found
+
+
+@dataclass(frozen=True)
+class CephLogin:
+    """In place of CEPH_CONF and the user in CEPH_ARGS, for a process that meets several clusters."""
+
+    conf: str
+    user: str = "admin"
+
+    def arguments(self) -> EarlyArguments:
+        return EarlyArguments(f"client.{self.user}", conf=self.conf)
 
 
 def new_client(early: EarlyArguments) -> Any:
