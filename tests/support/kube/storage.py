@@ -144,10 +144,13 @@ class RbdStorage(NoStorage):
                 directory.rmdir()
 
     def credentials(self):
-        """The monitors, and the user and key with which a client may use the pool."""
-        user = {"entity": "client.csi", "caps": ["mon", "profile rbd", "osd", "profile rbd"]}
+        """The monitors, and the user and key with which a client may read the pool."""
+        user = {
+            "entity": "client.mover",
+            "caps": ["mon", "profile rbd", "osd", "profile rbd-read-only"],
+        }
         [found] = json.loads(self.ceph.ask_monitor("auth get-or-create", format="json", **user))
-        return self.ceph.call("", "conf_get", "mon_host"), "csi", found["key"]
+        return self.ceph.call("", "conf_get", "mon_host"), "mover", found["key"]
 
 
 def differences(old, new, unit):

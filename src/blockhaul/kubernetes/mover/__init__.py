@@ -1,0 +1,1 @@
+"""The process in a Job's pod, which carries out one order of the operator."""
