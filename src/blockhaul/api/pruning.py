@@ -1,10 +1,13 @@
 """Freeing space."""
 
 from blockhaul.api.jobs import Jobs
+from blockhaul.engine.abandon import abandon
 from blockhaul.engine.prune import PruneOptions, PruneResult, prune
 from blockhaul.engine.prune.options import DEFAULT_DEAD_AFTER, DEFAULT_GRACE, DEFAULT_MAX_UNUSED
 from blockhaul.runtime.budget import Budget
 from blockhaul.runtime.job import Observer
+
+__all__ = ["DEFAULT_GRACE", "DEFAULT_MAX_UNUSED", "Pruning"]
 
 
 class Pruning(Jobs):
@@ -29,3 +32,11 @@ class Pruning(Jobs):
         options = PruneOptions(max_unused, grace, dead_after, wait, exclusive, dry_run)
         with self._job(budget, observer) as repo:
             return prune(repo, options)
+
+    def abandon(self, name: str) -> None:
+        """Give up a name's unfinished backups, so that a prune does not wait for them.
+
+        One that still runs fails. Their checkpoints are forgotten, and snapshots stay.
+        """
+        with self._job() as repo:
+            abandon(repo, name)

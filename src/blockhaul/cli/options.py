@@ -4,6 +4,7 @@ from argparse import ArgumentParser
 
 from blockhaul.cli.admin.options import add_connection_options
 from blockhaul.cli.gateway_options import add_gateway_options
+from blockhaul.cli.operator_options import add_operator_options
 from blockhaul.cli.spoke_options import add_simulate_options, add_spoke_options
 from blockhaul.cli.units import (
     parse_compression,
@@ -48,6 +49,7 @@ COMMANDS = {
     ),
     "spoke": ("run a hub's jobs on this machine", "--config spoke.toml --token-file token"),
     "simulate": ("try a hub with simulated spokes", "--spokes 1000 --jobs 10000"),
+    "operator": ("back up a Kubernetes cluster's PVCs and VMs", "--mover-image blockhaul:1"),
     "key add": ("add a password or key file", "--write-only --new-key-file agent.key"),
     "key list": ("list the keys", "--json"),
     "key passwd": ("replace the secret in use", "--new-password-file new.txt"),
@@ -87,6 +89,9 @@ def add_options(parser: ArgumentParser, command: str) -> None:
             return
         case "simulate":
             add_simulate_options(parser)
+            return
+        case "operator":
+            add_operator_options(parser)
             return
         case "init":
             add("--block-size", type=parse_size, metavar="SIZE", help="16K to 4M (default 256K)")

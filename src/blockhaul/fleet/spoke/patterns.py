@@ -27,6 +27,7 @@ class Pattern:
     """The prefix, such as `rbd:`, and empty for a file, a device or a directory."""
     parts: tuple[str, ...]
     """Between the slashes. Empty for a kind that has no patterns, as an NBD URI."""
+    is_exact: bool = True
     follow_links: bool = False
 
     @classmethod
@@ -34,25 +35,19 @@ class Pattern:
         """A relative path counts from `folder`."""
         if not text.isprintable():
             raise UsageError(f"{text!r} holds a control character; remove it")
-        text = anchored(text, folder, is_pattern=bool(_WILDCARD.search(text)))
-        kind, rest = split_kind(text)
+        is_exact = not _WILDCARD.search(text)
+        kind, rest = split_kind(text := anchored(text, folder, is_pattern=not is_exact))
         if kind in ("", *IMAGES):
             if ".." in rest.split("/") or "**" in rest:
-                raise UsageError(
-                    f"{text} holds .. or **; write the path out, with * for each level"
-                )
+                raise UsageError(f"{text} holds .. or **; write it out, with * for each level")
             rest = "/" + os.path.normpath(rest).lstrip("/")
         elif kind not in _POOLS:
             return cls(text, kind, ())
-        return cls(kind + rest, kind, tuple(rest.split("/")), follow_links)
+        return cls(kind + rest, kind, tuple(rest.split("/")), is_exact, follow_links)
 
     @property
     def is_path(self) -> bool:
         return self.kind in ("", *IMAGES)
-
-    @property
-    def is_exact(self) -> bool:
-        return not any(map(_WILDCARD.search, self.parts))
 
     def fits(self, locator: str) -> bool:
         """By its spelling alone. A wildcard stays within one name, and fits no hidden one."""
@@ -64,11 +59,17 @@ class Pattern:
             return False
         return all(map(self._name_fits, names, self.parts))
 
-    def lies_within(self, path: str) -> bool:
-        """Whether something that fits may be at or below a path that is free of links."""
+    def place_of(self, locator: str) -> str:
+        """The path of a locator that fits, with the links resolved that the file vouches for."""
+        names = split_kind(locator)[1].split("/")
+        trusted = len(names) if self.follow_links else self._fixed_parts()
+        return os.path.join(os.path.realpath("/".join(names[:trusted]) or "/"), *names[trusted:])
+
+    def reaches_into(self, place: str) -> bool:
+        """Whether something that fits may be at or below a place."""
         fixed = self._fixed_parts()
         start = os.path.realpath("/".join(self.parts[:fixed]) or "/").rstrip("/").split("/")
-        names, parts = path.rstrip("/").split("/"), self.parts[fixed:]
+        names, parts = place.rstrip("/").split("/"), self.parts[fixed:]
         wild = zip(names[len(start) :], parts, strict=False)
         return (
             len(names) <= len(start) + len(parts)
@@ -103,7 +104,7 @@ class Pattern:
 
     def _fixed_parts(self) -> int:
         wild = (depth for depth, part in enumerate(self.parts) if _WILDCARD.search(part))
-        return next(wild, len(self.parts))
+        return len(self.parts) if self.is_exact else next(wild, len(self.parts))
 
     def _name_fits(self, name: str, part: str) -> bool:
         if not _WILDCARD.search(part):

@@ -1,0 +1,1 @@
+"""Many spokes in one process: the real spoke's code, on an engine that moves no data."""

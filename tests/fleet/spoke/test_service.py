@@ -1,0 +1,98 @@
+"""Enrolling, the state directory, TLS and `--check`."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import os
+import ssl
+
+import pytest
+import trustme
+
+from blockhaul import BlockhaulError, UsageError
+from blockhaul.cli.main import main
+from blockhaul.fleet import protocol
+from blockhaul.fleet.spoke.link import ShutOutError
+from blockhaul.fleet.spoke.service import TOKEN_VARIABLE, serve
+from tests.fleet.spoke.fake_hub import QUICK, FakeHub, until
+
+
+def serving(site, hub, token_file=None, **changes):
+    settings = dataclasses.replace(site.settings, hubs=(hub.url,), timing=QUICK, **changes)
+    return serve(settings, token_file and str(token_file), lambda message: None)
+
+
+@contextlib.asynccontextmanager
+async def running(*args, **changes):
+    task = asyncio.create_task(serving(*args, **changes))
+    yield
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+
+
+@pytest.mark.slow  # each start loads the system's certificates
+def test_enrolment_survives_a_lost_reply_and_happens_once_for_each_token(site, monkeypatch):
+    token = site.folder / "token"
+    token.write_bytes(b"\xef\xbb\xbffirst\r\n")
+
+    async def story():
+        async with FakeHub().serving() as hub:
+            with pytest.raises(UsageError, match="not enrolled"):
+                await serving(site, hub)
+            hub.refusals[protocol.ENROL] = 503, "unavailable"
+            async with running(site, hub, token):
+                await until(lambda: hub.refused)
+            hub.refusals.clear()
+            async with running(site, hub, token):
+                await until(lambda: hub.inventories)
+                with pytest.raises(BlockhaulError, match="another spoke is running"):
+                    await serving(site, hub)
+            assert len(set(hub.enrolments)) == 1
+            assert hub.enrolments[0][0] == "first"
+            assert hub.inventories[0].sources[0].name.startswith("site-a:")
+
+            identity = site.folder / "state/identity.json"
+            saved = identity.read_bytes()
+            assert (identity.stat().st_mode & 0o077, b"first" in saved) == (0, False)
+            hub.refusals[protocol.ENROL] = 401, "unauthorized"
+            monkeypatch.setenv(TOKEN_VARIABLE, "second")
+            with pytest.raises(ShutOutError, match="refused to enrol"):
+                await serving(site, hub)
+            assert (identity.read_bytes(), os.environ.get(TOKEN_VARIABLE)) == (saved, None)
+            async with running(site, hub, token):  # the used token is still lying there
+                await until(lambda: len(hub.inventories) == 2)
+
+    asyncio.run(story())
+
+
+def test_the_token_goes_only_to_a_hub_that_the_ca_file_vouches_for(site):
+    ours, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    ours.issue_cert("127.0.0.1").configure_cert(context)
+    ours.cert_pem.write_to_path(site.folder / "ours.pem")
+    trustme.CA().cert_pem.write_to_path(site.folder / "other.pem")
+    (token := site.folder / "token").write_text("secret")
+
+    async def story():
+        async with FakeHub().serving(context) as hub:
+            with pytest.raises(ShutOutError, match="certificate is not trusted"):
+                await serving(site, hub, token, ca_file=str(site.folder / "other.pem"))
+            with pytest.raises(UsageError, match="PEM"):
+                await serving(site, hub, token, ca_file=str(token))
+            assert hub.enrolments == []
+            async with running(site, hub, token, ca_file=str(site.folder / "ours.pem")):
+                await until(lambda: hub.polls)
+
+    asyncio.run(story())
+
+
+@pytest.mark.slow
+def test_check_lists_the_sources_and_opens_the_repositories(site, capsys):
+    command = ["spoke", "--config", str(site.folder / "spoke.toml"), "--check", "--json"]
+    assert main(command) == 1
+    assert "repositories.main: " in json.loads(capsys.readouterr().out)["problems"][0]
+    site.create().close()
+    assert main(command[:-1]) == 0
+    assert str(site.disk) in capsys.readouterr().out
+    assert not (site.folder / "state").exists()
