@@ -5,6 +5,7 @@ from argparse import ArgumentParser
 from blockhaul.cli.admin.options import add_connection_options
 from blockhaul.cli.gateway_options import add_gateway_options
 from blockhaul.cli.operator_options import add_operator_options
+from blockhaul.cli.hub_options import add_hub_options
 from blockhaul.cli.spoke_options import add_simulate_options, add_spoke_options
 from blockhaul.cli.units import (
     parse_compression,
@@ -47,6 +48,7 @@ COMMANDS = {
         "serve a store over S3 to tenants with keys and limits of their own",
         "/srv/backups --tenants tenants.toml",
     ),
+    "hub": ("schedule a fleet's backups, and serve its console", "--listen 127.0.0.1:8420"),
     "spoke": ("run a hub's jobs on this machine", "--config spoke.toml --token-file token"),
     "simulate": ("try a hub with simulated spokes", "--spokes 1000 --jobs 10000"),
     "operator": ("back up a Kubernetes cluster's PVCs and VMs", "--mover-image blockhaul:1"),
@@ -83,6 +85,9 @@ def add_options(parser: ArgumentParser, command: str) -> None:
             return
         case "gateway":
             add_gateway_options(parser)
+            return
+        case "hub":
+            add_hub_options(parser)
             return
         case "spoke":
             add_spoke_options(parser)

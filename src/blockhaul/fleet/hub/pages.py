@@ -1,0 +1,68 @@
+"""What needs no token: the console's files, OpenAPI, probes and metrics. None holds a name."""
+
+import asyncio
+import functools
+import time
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from blockhaul.fleet.console import console_file
+from blockhaul.fleet.hub import exchange, openapi, volumes
+from blockhaul.fleet.hub.database import Database, Lane
+from blockhaul.fleet.hub.refusals import RefusedError, UnavailableError
+from blockhaul.fleet.hub.upkeep import Upkeep
+from blockhaul.fleet.records import Summary
+
+_SUMMARY_LASTS = 1  # so that strangers cannot keep the database counting
+
+
+class Pages:
+    def __init__(self, database: Database, upkeep: Upkeep, lane: Lane) -> None:
+        self._database, self._upkeep, self._lane = database, upkeep, lane
+        self._document = functools.cache(openapi.document)
+        self._summary: Summary | None = None
+        self._summary_expires = 0.0
+        self._counting = asyncio.Lock()
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/healthz", self._alive, name="healthz"),
+            web.get("/readyz", self._ready, name="readyz"),
+            web.get("/metrics", self._metrics, name="metrics"),
+            web.get("/openapi.json", self._openapi, name="openapi"),
+            web.get("/", self._console, name="console"),
+            web.get("/console/{file:.*}", self._console, name="console-file"),
+        ]
+
+    async def _alive(self, request: web.Request) -> web.Response:
+        """Also without the database, which a restart of the hub would not bring back."""
+        return web.Response(text="ok\n")
+
+    async def _ready(self, request: web.Request) -> web.Response:
+        if not self._upkeep.is_ready:
+            raise UnavailableError("this replica cannot write to its database")
+        return web.Response(text="ok\n")
+
+    async def _openapi(self, request: web.Request) -> web.Response:
+        return exchange.reply(self._document())
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        async with self._counting:
+            if time.monotonic() > self._summary_expires:
+                try:
+                    self._summary = await self._lane.read(volumes.summary)
+                except RefusedError:
+                    self._summary = None
+                self._summary_expires = time.monotonic() + _SUMMARY_LASTS
+        metrics = self._database.metrics
+        metrics.polls.set(len(self._database.wakeups))
+        headers = {"Content-Type": CONTENT_TYPE_LATEST}
+        return web.Response(body=metrics.text(self._summary), headers=headers)
+
+    async def _console(self, request: web.Request) -> web.Response:
+        if (file := console_file(request.path)) is None:
+            raise web.HTTPNotFound
+        if request.headers.get("If-None-Match") == file.headers["ETag"]:
+            return web.Response(status=304, headers=file.headers)
+        return web.Response(body=file.body, headers=file.headers)

@@ -1,0 +1,40 @@
+"""Heartbeats, and taking over the workflows of a replica that has died or is paused."""
+
+import time
+
+from blockhaul.fleet.hub.database import Database
+from blockhaul.fleet.hub.transaction import Transaction
+from blockhaul.fleet.hub.workflows import Workflows
+
+
+def beat(tx: Transaction, replica: str, stopped: bool = False) -> None:
+    tx.run(
+        """INSERT INTO replicas (id, seen, stopped) VALUES (?, ?, ?)
+        ON CONFLICT (id) DO UPDATE SET seen = excluded.seen, stopped = excluded.stopped""",
+        *(replica, tx.now, stopped),
+    )
+
+
+class Peers:
+    """Silence is timed by this replica's own clock, and only while it can reach the database.
+
+    A dead replica is looked at again and again: it may have been paused, woken to take new work,
+    and died before its next heartbeat. To take over from one that lives is safe, as DBOS fences it.
+    """
+
+    def __init__(self, database: Database, workflows: Workflows, replica: str) -> None:
+        self._database, self._workflows, self._replica = database, workflows, replica
+        self._heard: dict[str, tuple[float, float]] = {}
+
+    def watch(self) -> None:
+        database, heard = self._database, {}
+        for peer in database.read(lambda tx: tx.all("SELECT * FROM replicas")):
+            now = time.monotonic()
+            seen, since = self._heard.get(peer.id, (None, now))
+            is_news = peer.seen != seen
+            silence = now - max(since, database.last_fault)
+            is_dead = peer.stopped if is_news else silence > database.settings.dead_after
+            if is_dead and peer.id != self._replica:
+                self._workflows.take_over(peer.id)
+            heard[peer.id] = (peer.seen, now if is_news or is_dead else since)
+        self._heard = heard
