@@ -146,11 +146,13 @@ class Forget(_Task, frozen=True, kw_only=True, tag="forget"):
 
     tag: str
     keep: Rules | None = None
+    names: list[str] = []  # if there are any, `keep` is applied only to these
     zone: str = "UTC"
 
 
 class Prune(_Task, frozen=True, kw_only=True, tag="prune"):
     grace: float | None = None  # seconds; by default the engine's
+    max_unused: float | None = None  # percent
 
 
 class List(_Task, frozen=True, kw_only=True, tag="list"):

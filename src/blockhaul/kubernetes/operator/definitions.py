@@ -114,7 +114,10 @@ def _definition(kind: Kind, spec: Any, status: Any, columns: list[Body], longest
         "served": True,
         "storage": True,
         "subresources": {"status": {}},
-        "additionalPrinterColumns": [*columns, _column("Age", ".metadata.creationTimestamp", "date")],
+        "additionalPrinterColumns": [
+            *columns,
+            _column("Age", ".metadata.creationTimestamp", "date"),
+        ],
         "schema": {"openAPIV3Schema": schema},
     }
     return {

@@ -84,7 +84,7 @@ RESTORED_FROM = f"{GROUP}/restored-from"
 
 
 def digest(*parts: object) -> str:
-    """Fit for a label. A name made with it is the same after a restart, so nothing is made twice."""
+    """Fit for a label. A name with it is the same after a restart, so nothing is made twice."""
     return hashlib.sha256("\0".join(map(str, parts)).encode()).hexdigest()[:16]
 
 

@@ -28,6 +28,13 @@ Quantity = Annotated[str, Meta(max_length=16, pattern=r"^[1-9][0-9]{0,5}(Ki|Mi|G
 Count = Annotated[int, Meta(ge=0, le=1_000_000)]
 LabelKey = Annotated[str, Meta(max_length=317, pattern=r"^[A-Za-z0-9][-A-Za-z0-9_./]*$")]
 LabelValue = Annotated[str, Meta(max_length=63, pattern=r"^[-A-Za-z0-9_.]*$")]
+Tag = Annotated[
+    str,
+    Meta(min_length=1, max_length=256),
+    rules(
+        ("!self.matches('^(backup=|schedule=|\\\\s)')", "backup= and schedule= are the operator's")
+    ),
+]
 Command = Annotated[list[Annotated[str, Meta(max_length=4096)]], Meta(max_length=64)]
 AccessMode = Literal["ReadWriteOnce", "ReadWriteOncePod", "ReadWriteMany"]
 
@@ -120,6 +127,7 @@ class BackupTemplate(Spec, frozen=True, kw_only=True):
     vm_selector: Annotated[Selector, about("VirtualMachines by label.")] | None = None
     pvcs: Annotated[Names, about("PVCs by name.")] = []
     vms: Annotated[Names, about("VirtualMachines by name.")] = []
+    tags: Annotated[list[Tag], Meta(max_length=32), about("For the snapshots.")] = []
     hooks: Annotated[list[Annotated[Hook, _HAS_COMMAND]], Meta(max_length=16)] = []
     freeze: Literal["IfPossible", "Required", "Never"] = "IfPossible"
     freeze_timeout: Annotated[Duration, about("After this a guest thaws by itself.")] = "1m"

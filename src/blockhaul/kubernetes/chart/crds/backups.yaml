@@ -98,6 +98,17 @@ spec:
                 type: array
                 items: {type: string, maxLength: 253, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$'}
                 maxItems: 1000
+              tags:
+                description: For the snapshots.
+                type: array
+                items:
+                  x-kubernetes-validations:
+                  - {rule: '!self.matches(''^(backup=|schedule=|\\s)'')', message: backup= and schedule=
+                      are the operator's}
+                  type: string
+                  maxLength: 256
+                  minLength: 1
+                maxItems: 32
               hooks:
                 type: array
                 items:
@@ -176,11 +187,11 @@ spec:
                 || has(self.importedFrom), message: 'give pvcSelector, vmSelector, pvcs or vms'}
             - {rule: 'self.?repository == oldSelf.?repository && self.?pvcSelector == oldSelf.?pvcSelector
                 && self.?vmSelector == oldSelf.?vmSelector && self.?pvcs == oldSelf.?pvcs && self.?vms
-                == oldSelf.?vms && self.?hooks == oldSelf.?hooks && self.?freeze == oldSelf.?freeze &&
-                self.?freezeTimeout == oldSelf.?freezeTimeout && self.?snapshotTimeout == oldSelf.?snapshotTimeout
-                && self.?volumeSnapshotClassName == oldSelf.?volumeSnapshotClassName && self.?timeout
-                == oldSelf.?timeout && self.?importedFrom == oldSelf.?importedFrom', message: only deletionPolicy
-                can change; make another Backup}
+                == oldSelf.?vms && self.?tags == oldSelf.?tags && self.?hooks == oldSelf.?hooks && self.?freeze
+                == oldSelf.?freeze && self.?freezeTimeout == oldSelf.?freezeTimeout && self.?snapshotTimeout
+                == oldSelf.?snapshotTimeout && self.?volumeSnapshotClassName == oldSelf.?volumeSnapshotClassName
+                && self.?timeout == oldSelf.?timeout && self.?importedFrom == oldSelf.?importedFrom',
+              message: only deletionPolicy can change; make another Backup}
           status:
             type: object
             properties:

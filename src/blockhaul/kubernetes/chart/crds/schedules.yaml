@@ -106,6 +106,17 @@ spec:
                     type: array
                     items: {type: string, maxLength: 253, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$'}
                     maxItems: 1000
+                  tags:
+                    description: For the snapshots.
+                    type: array
+                    items:
+                      x-kubernetes-validations:
+                      - {rule: '!self.matches(''^(backup=|schedule=|\\s)'')', message: backup= and schedule=
+                          are the operator's}
+                      type: string
+                      maxLength: 256
+                      minLength: 1
+                    maxItems: 32
                   hooks:
                     type: array
                     items:

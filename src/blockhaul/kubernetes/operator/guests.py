@@ -1,0 +1,55 @@
+"""Freezing and thawing the filesystems of a KubeVirt VM."""
+
+import asyncio
+
+from blockhaul.kubernetes.operator import kinds
+from blockhaul.kubernetes.operator.client import ApiError, Cluster
+from blockhaul.kubernetes.operator.kinds import Body
+
+_THAW_PAUSES = (0, 1, 3)
+
+
+def claims_of(template: Body) -> list[str]:
+    """The PVCs behind the disks in the spec of a VM's template, or of an instance."""
+    names = (
+        each.get("persistentVolumeClaim", {}).get("claimName")
+        or each.get("dataVolume", {}).get("name")
+        for each in template.get("volumes", ())
+    )
+    return list(dict.fromkeys(filter(None, names)))
+
+
+async def running_instance(cluster: Cluster, namespace: str, name: str) -> Body | None:
+    instance = await cluster.get(kinds.VM_INSTANCE, namespace, name)
+    has_ended = instance and instance.get("status", {}).get("phase") in ("Succeeded", "Failed")
+    return None if has_ended else instance
+
+
+def why_it_cannot_freeze(instance: Body) -> str:
+    if not kinds.condition_of(instance, "AgentConnected"):
+        return "qemu-guest-agent is not connected"
+    if instance["status"].get("fsFreezeStatus") == "frozen":
+        return "something else has frozen it, and may thaw it at any time"
+    return ""
+
+
+async def freeze(cluster: Cluster, namespace: str, name: str, seconds: float) -> None:
+    """KubeVirt thaws it after that long, whatever becomes of the operator."""
+    path = kinds.VM_CONTROL.path(namespace, name) + "/freeze"
+    body = {"unfreezeTimeout": f"{seconds:.0f}s"}
+    await cluster.request("PUT", path, body, accept="*/*", timeout=seconds)
+
+
+async def thaw(cluster: Cluster, namespace: str, name: str) -> str:
+    """Returns why it could not be done. A guest that is not frozen stays as it is."""
+    path, failure = kinds.VM_CONTROL.path(namespace, name) + "/unfreeze", ""
+    for pause in _THAW_PAUSES:
+        await asyncio.sleep(pause)
+        try:
+            await cluster.request("PUT", path, {}, accept="*/*", timeout=15)
+        except ApiError as error:
+            failure = str(error)
+            if error.status not in (404, 409):  # it is gone, or does not run
+                continue
+        return ""
+    return failure

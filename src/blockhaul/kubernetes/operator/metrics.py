@@ -1,0 +1,68 @@
+"""The operator's metrics and probes."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
+
+from blockhaul.runtime.errors import UsageError
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        self._is_ready = False
+        ProcessCollector(registry=self.registry)
+        one = ("namespace", "name")
+        self.leader = self._gauge("leader", "1 in the replica that acts")
+        self.movers = self._gauge("movers", "Moves that have a slot or wait for one", "state")
+        self.capacity = self._gauge("mover_capacity", "How many Moves may have a slot")
+        self.repository_ready = self._gauge("repository_ready", "1 if it could be listed", *one)
+        self.last_success = self._gauge(
+            "schedule_last_success_timestamp_seconds", "Of its last complete Backup, or 0", *one
+        )
+        self.runs = self._counter(
+            "runs", "Backups and Restores that ended", "kind", "namespace", "phase"
+        )
+        self.bytes = self._counter("bytes", "That movers handled", "namespace", "direction")
+        self.failures = self._counter("failures", "Passes that had to be repeated", "kind")
+
+    def set_ready(self, is_ready: bool) -> None:
+        self._is_ready = is_ready
+
+    def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
+        return Gauge(f"blockhaul_operator_{name}", meaning, labels, registry=self.registry)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"blockhaul_operator_{name}", meaning, labels, registry=self.registry)
+
+    @contextlib.asynccontextmanager
+    async def serving(self, host: str, port: int) -> AsyncIterator[int]:
+        """Yields the port."""
+        application = web.Application()
+        handlers = {"/healthz": self._health, "/readyz": self._readiness, "/metrics": self._text}
+        application.add_routes(web.get(path, handler) for path, handler in handlers.items())
+        runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
+        await runner.setup()
+        try:
+            try:
+                await web.TCPSite(runner, host, port).start()
+            except OSError as error:
+                raise UsageError(
+                    f"cannot listen on {host}:{port}: {error.strerror}; give another --listen"
+                ) from None
+            yield runner.addresses[0][1]
+        finally:
+            await runner.cleanup()
+
+    async def _health(self, request: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def _readiness(self, request: web.Request) -> web.Response:
+        if self._is_ready:
+            return web.Response(text="ok\n")
+        return web.Response(status=503, text="the Lease has not been read\n")
+
+    async def _text(self, request: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(self.registry), content_type="text/plain")

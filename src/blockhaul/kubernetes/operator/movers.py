@@ -1,0 +1,174 @@
+"""A Move's life: it waits for a slot, gets PVCs and a Job, and settles once they are gone again."""
+
+from blockhaul.kubernetes import orders
+from blockhaul.kubernetes.operator import kinds
+from blockhaul.kubernetes.operator.client import ApiError
+from blockhaul.kubernetes.operator.kinds import Body, condition_of, labels_of
+from blockhaul.kubernetes.operator.mover_job import claim_name, job_of, made_for
+from blockhaul.kubernetes.operator.moves import Move
+from blockhaul.kubernetes.operator.objects import Context
+from blockhaul.kubernetes.operator.statuses import clipped, seconds_since
+from blockhaul.runtime.errors import BlockhaulError
+
+HUB_GROUP = "hub-"
+"""Begins the group of a Move that a hub ordered. No object collects it if the hub gives up."""
+_HUB_PATIENCE = 2 * 24 * 3600
+_LOOK_EVERY = 20  # seconds; pods are not watched
+
+
+async def reconcile(context: Context, namespace: str, name: str) -> float | None:
+    if (body := await context.cluster.get(kinds.MOVE, namespace, name)) is None:
+        return None
+    move = Move(body)
+    if move.is_settled:
+        return await _expire(context, move)
+    if move.has_ended or kinds.is_deleting(body):
+        return None if await _settle(context, move) else _LOOK_EVERY
+    if kinds.SLOT not in labels_of(body):
+        return None
+    job = await context.cluster.get(kinds.JOB, namespace, name)
+    if job is None:
+        phase, message = await _launch(context, move)
+    elif labels_of(job).get(kinds.OWNER) != move.metadata["uid"]:
+        phase, message = "Failed", f"a Job named {name} is in the way; delete it"
+    else:
+        phase, message = await _judge(context, move, job)
+    if (phase, message := clipped(message)) != (move.status.get("phase"), move.message):
+        # Only if the mover has reported nothing since, for that may be its result or its error.
+        unchanged = {"resourceVersion": move.metadata["resourceVersion"]}
+        changes = {"metadata": unchanged, "status": {"phase": phase, "message": message}}
+        try:
+            await context.cluster.patch(kinds.MOVE, namespace, name, changes, "/status")
+        except ApiError as error:
+            if error.status != 409:
+                raise
+    return min(_LOOK_EVERY, context.settings.mover_start_timeout)
+
+
+async def _launch(context: Context, move: Move) -> tuple[str, str]:
+    try:
+        await _make_account(context, move.metadata["namespace"])
+        await _make_clones(context, move)
+        job = job_of(move, context.settings)
+        await context.cluster.create(kinds.JOB, move.metadata["namespace"], job)
+    except ApiError as error:
+        if not error.is_refusal:
+            raise
+        # Movers that end make room under a quota. The Move has waited for its slot too.
+        waited = seconds_since(move.metadata["annotations"][kinds.SLOT])
+        if "exceeded quota" in str(error) and waited < context.settings.mover_start_timeout:
+            return "Starting", str(error)
+        return "Failed", f"the mover cannot be started: {error}"
+    except BlockhaulError as error:
+        return "Failed", str(error)
+    return "Starting", ""
+
+
+async def _make_account(context: Context, namespace: str) -> None:
+    name = orders.MOVER_ACCOUNT
+    metadata = {"name": name, "labels": {kinds.MANAGED: "true"}}
+    binding = {
+        "metadata": metadata,
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": name},
+        "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": namespace}],
+    }
+    await context.cluster.create(kinds.ACCOUNT, namespace, {"metadata": metadata})
+    await context.cluster.create(kinds.ROLE_BINDING, namespace, binding)
+
+
+async def _make_clones(context: Context, move: Move) -> None:
+    cluster, namespace = context.cluster, move.metadata["namespace"]
+    for index, attached in enumerate(move.spec.volumes):
+        if attached.clone:
+            name = claim_name(move, index)
+            claim = {"metadata": made_for(move, name), "spec": attached.clone}
+            found = await cluster.get(kinds.CLAIM, namespace, name, brief=True)
+            if found is None:
+                await cluster.create(kinds.CLAIM, namespace, claim)
+            elif labels_of(found).get(kinds.OWNER) != move.metadata["uid"]:
+                raise BlockhaulError(f"a PVC named {name} is in the way; delete it")
+
+
+async def _judge(context: Context, move: Move, job: Body) -> tuple[str, str]:
+    if job.get("status", {}).get("ready"):
+        return "Running", ""
+    namespace, labels = move.metadata["namespace"], f"{kinds.OWNER}={move.metadata['uid']}"
+    pods = await context.cluster.all(kinds.POD, namespace, labels)
+    pod = max(pods, key=lambda each: each["metadata"]["creationTimestamp"], default=None)
+    if failed := condition_of(job, "Failed"):
+        error = move.report.error
+        return "Failed", error.message if error else _cause_of_death(pod, failed)
+    if condition_of(job, "Complete"):
+        return "Failed", "the mover ended and reported nothing; check that its image is blockhaul's"
+    if pod and pod["status"]["phase"] != "Pending":
+        return "Running", ""  # or between two attempts
+    obstacle, since = _obstacle(job, pod)
+    if since and seconds_since(since) > context.settings.mover_start_timeout:
+        return "Failed", f"the mover did not start in time: {obstacle}"
+    return "Starting", obstacle if seconds_since(
+        since or job["metadata"]["creationTimestamp"]
+    ) > 5 else ""
+
+
+def _obstacle(job: Body, pod: Body | None) -> tuple[str, str | None]:
+    """What keeps a mover from starting, and since when. Waiting for a turn has no time limit."""
+    if pod is None:
+        advice = f"`kubectl describe job {job['metadata']['name']}` says why"
+        why = f"no pod was made, as under a quota or Pod Security `restricted`; {advice}"
+        return why, job["metadata"]["creationTimestamp"]
+    if unplaced := condition_of(pod, "PodScheduled", "False"):
+        message = unplaced.get("message", "")
+        since = None if "anti-affinity" in message else pod["metadata"]["creationTimestamp"]
+        return f"no node takes its pod: {message}", since
+    placed = condition_of(pod, "PodScheduled") or {}
+    waiting = _container_state(pod).get("waiting", {})
+    why = ": ".join(waiting[key] for key in ("reason", "message") if waiting.get(key))
+    since = placed.get("lastTransitionTime") or pod["metadata"]["creationTimestamp"]
+    return why or f"its pod is pending; see `kubectl describe pod {pod['metadata']['name']}`", since
+
+
+def _cause_of_death(pod: Body | None, failed: Body) -> str:
+    ended = _container_state(pod).get("terminated") if pod else None
+    if not ended:
+        return f"the mover's Job failed: {failed.get('message') or failed.get('reason')}"
+    if ended.get("reason") == "OOMKilled":
+        return "the mover ran out of memory; raise mover.memory in the Repository"
+    last_words = ended.get("message", "").strip()[-300:]
+    return f"the mover ended with status {ended['exitCode']}" + f": {last_words}" * bool(last_words)
+
+
+def _container_state(pod: Body) -> Body:
+    containers = pod["status"].get("containerStatuses") or [{}]
+    return dict(containers[0].get("state", {}))
+
+
+async def _settle(context: Context, move: Move) -> bool:
+    """The slot is given up last, so the cap counts movers that are still stopping."""
+    cluster, namespace = context.cluster, move.metadata["namespace"]
+    ours = f"{kinds.OWNER}={move.metadata['uid']},{kinds.MANAGED}"
+    left = await cluster.all(kinds.JOB, namespace, ours, brief=True)
+    for job in left:
+        await cluster.delete(kinds.JOB, job, dependents_first=True)
+    if any(each.clone for each in move.spec.volumes):
+        for claim in await cluster.all(kinds.CLAIM, namespace, ours, brief=True):
+            await cluster.delete(kinds.CLAIM, claim)
+            left.append(claim)
+    if left:
+        return False
+    finalizers = [each for each in move.metadata.get("finalizers", ()) if each != kinds.FINALIZER]
+    changes = {
+        "resourceVersion": move.metadata["resourceVersion"],
+        "finalizers": finalizers,
+        "labels": {kinds.STATE: kinds.SETTLED, kinds.SLOT: None},
+    }
+    await cluster.patch(kinds.MOVE, namespace, move.metadata["name"], {"metadata": changes})
+    return True
+
+
+async def _expire(context: Context, move: Move) -> float | None:
+    if not labels_of(move.body)[kinds.OWNER].startswith(HUB_GROUP):
+        return None
+    if (left := _HUB_PATIENCE - seconds_since(move.metadata["creationTimestamp"])) > 0:
+        return left
+    await context.cluster.delete(kinds.MOVE, move.body)
+    return None
