@@ -16,7 +16,9 @@ _HEADING = "# Written by `python -m blockhaul.kubernetes.operator.definitions`.\
 _ANYTHING = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
 
 _FIXED = " && ".join(
-    f"self.?{each.encode_name} == oldSelf.?{each.encode_name}"
+    "has(self.F) == has(oldSelf.F) && (!has(self.F) || self.F == oldSelf.F)".replace(
+        "F", each.encode_name
+    )
     for each in msgspec.structs.fields(specs.BackupSpec)
     if each.name != "deletion_policy"
 )

@@ -185,13 +185,23 @@ spec:
             x-kubernetes-validations:
             - {rule: has(self.pvcSelector) || has(self.vmSelector) || has(self.pvcs) || has(self.vms)
                 || has(self.importedFrom), message: 'give pvcSelector, vmSelector, pvcs or vms'}
-            - {rule: 'self.?repository == oldSelf.?repository && self.?pvcSelector == oldSelf.?pvcSelector
-                && self.?vmSelector == oldSelf.?vmSelector && self.?pvcs == oldSelf.?pvcs && self.?vms
-                == oldSelf.?vms && self.?tags == oldSelf.?tags && self.?hooks == oldSelf.?hooks && self.?freeze
-                == oldSelf.?freeze && self.?freezeTimeout == oldSelf.?freezeTimeout && self.?snapshotTimeout
-                == oldSelf.?snapshotTimeout && self.?volumeSnapshotClassName == oldSelf.?volumeSnapshotClassName
-                && self.?timeout == oldSelf.?timeout && self.?importedFrom == oldSelf.?importedFrom',
-              message: only deletionPolicy can change; make another Backup}
+            - {rule: has(self.repository) == has(oldSelf.repository) && (!has(self.repository) || self.repository
+                == oldSelf.repository) && has(self.pvcSelector) == has(oldSelf.pvcSelector) && (!has(self.pvcSelector)
+                || self.pvcSelector == oldSelf.pvcSelector) && has(self.vmSelector) == has(oldSelf.vmSelector)
+                && (!has(self.vmSelector) || self.vmSelector == oldSelf.vmSelector) && has(self.pvcs)
+                == has(oldSelf.pvcs) && (!has(self.pvcs) || self.pvcs == oldSelf.pvcs) && has(self.vms)
+                == has(oldSelf.vms) && (!has(self.vms) || self.vms == oldSelf.vms) && has(self.tags) ==
+                has(oldSelf.tags) && (!has(self.tags) || self.tags == oldSelf.tags) && has(self.hooks)
+                == has(oldSelf.hooks) && (!has(self.hooks) || self.hooks == oldSelf.hooks) && has(self.freeze)
+                == has(oldSelf.freeze) && (!has(self.freeze) || self.freeze == oldSelf.freeze) && has(self.freezeTimeout)
+                == has(oldSelf.freezeTimeout) && (!has(self.freezeTimeout) || self.freezeTimeout == oldSelf.freezeTimeout)
+                && has(self.snapshotTimeout) == has(oldSelf.snapshotTimeout) && (!has(self.snapshotTimeout)
+                || self.snapshotTimeout == oldSelf.snapshotTimeout) && has(self.volumeSnapshotClassName)
+                == has(oldSelf.volumeSnapshotClassName) && (!has(self.volumeSnapshotClassName) || self.volumeSnapshotClassName
+                == oldSelf.volumeSnapshotClassName) && has(self.timeout) == has(oldSelf.timeout) && (!has(self.timeout)
+                || self.timeout == oldSelf.timeout) && has(self.importedFrom) == has(oldSelf.importedFrom)
+                && (!has(self.importedFrom) || self.importedFrom == oldSelf.importedFrom), message: only
+                deletionPolicy can change; make another Backup}
           status:
             type: object
             properties:
