@@ -2,7 +2,9 @@
 
 import http.server
 import json
+import shutil
 import threading
+from urllib.parse import quote
 
 import pytest
 
@@ -73,3 +75,39 @@ def hub(request):
 @pytest.fixture
 def spoke(hub):
     return ScriptedSpoke(hub, sources=["a", "b", "c"])
+
+
+@pytest.fixture(scope="session")
+def empty_sqlite(tmp_path_factory):
+    from dbos import run_dbos_database_migrations
+
+    path = tmp_path_factory.mktemp("empty") / "hub.sqlite"
+    run_dbos_database_migrations(f"sqlite:///{path}")
+    return path
+
+
+@pytest.fixture(scope="session")
+def empty_postgres(postgres):
+    from dbos import run_dbos_database_migrations
+
+    url = postgres.new_database()
+    run_dbos_database_migrations(url.replace("@", f":{quote(postgres.password, safe='')}@"))
+    return url
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
+def desk(request, tmp_path, monkeypatch):
+    from tests.fleet.hub.desk import Desk
+
+    empty, settings = request.getfixturevalue(f"empty_{request.param}"), {"data": tmp_path}
+    if request.param == "sqlite":
+        shutil.copy(empty, tmp_path)
+    else:
+        postgres = request.getfixturevalue("postgres")
+        with postgres.connect(empty) as connection:
+            connection.execute("DROP SCHEMA IF EXISTS blockhaul CASCADE")
+            connection.execute("DELETE FROM dbos.workflow_status")
+        settings |= {"database": empty, "database_password": postgres.password}
+    desk = Desk(monkeypatch, **settings)
+    yield desk
+    desk.database.engine.dispose()

@@ -41,7 +41,17 @@ def check_schedule(schedule: str, field: str, zone: str, now: float) -> None:
 
 def next_run(schedule: str, zone: str, after: float) -> float:
     start = datetime.fromtimestamp(after, ZoneInfo(zone))
-    return float(croniter(schedule, start, second_at_beginning=True).get_next(float))
+    times = croniter(schedule, start, second_at_beginning=True)
+    while is_repeat(schedule, zone, following := float(times.get_next(float))):
+        pass
+    return following
+
+
+def is_repeat(schedule: str, zone: str, moment: float) -> bool:
+    """When the clocks go back a time of day comes twice. As in cron, only hourly jobs run again."""
+    fields = schedule.split()
+    hourly = schedule == "@hourly" or (len(fields) > 1 and fields[-4].startswith("*"))
+    return bool(datetime.fromtimestamp(moment, ZoneInfo(zone)).fold) and not hourly
 
 
 class Window(msgspec.Struct, frozen=True):

@@ -26,7 +26,6 @@ _TRANSIENT = (
     psycopg.OperationalError,
     psycopg.errors.IdleInTransactionSessionTimeout,
     psycopg.errors.ReadOnlySqlTransaction,  # a primary that has become a standby
-    sqlite3.OperationalError,
     sa.exc.TimeoutError,
 )
 _log = logging.getLogger(__name__)
@@ -76,7 +75,7 @@ class Database:
                 break
             except FAULTS as fault:
                 cause = getattr(fault, "orig", fault)
-                if not isinstance(cause, _TRANSIENT):
+                if not _is_transient(cause):
                     raise
                 if not isinstance(cause, psycopg.errors.DeadlockDetected):
                     self._note_outage(cause)
@@ -94,6 +93,15 @@ class Database:
         self.last_fault = time.monotonic()
         self.metrics.database_faults.inc()
         self.engine.dispose()  # the other connections are likely lost too
+
+
+def _is_transient(fault: BaseException) -> bool:
+    """The drivers also call a wrong or overlarge statement operational."""
+    if isinstance(fault, sqlite3.OperationalError):
+        return fault.sqlite_errorcode != sqlite3.SQLITE_ERROR
+    return isinstance(fault, _TRANSIENT) and not isinstance(
+        fault, psycopg.errors.ProgramLimitExceeded
+    )
 
 
 class Lane:

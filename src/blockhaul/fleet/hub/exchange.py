@@ -1,7 +1,7 @@
 """Reading requests and writing replies. Every refusal has the same shape."""
 
 import asyncio
-import functools
+import codecs
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -46,21 +46,21 @@ async def body(request: web.Request, shape: type[_Shape]) -> _Shape:
     try:
         async with asyncio.timeout(_SECONDS_FOR_A_BODY):
             content = await request.read()
-        decoded: _Shape = _decoder(shape).decode(content.removeprefix(b"\xef\xbb\xbf"))
+        return msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8), type=shape)
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
     except (TimeoutError, ConnectionError, HttpProcessingError, web.RequestPayloadError):
         raise InvalidError("the request's body did not arrive whole; send it again") from None
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise InvalidError(f"the request's body is wrong: {_brief(error)}") from None
-    return decoded
 
 
 def query(request: web.Request, shape: type[_Shape]) -> _Shape:
     given = dict(request.query)
     if len(given) < len(request.query):
         raise InvalidError("a parameter is given twice; give it once")
-    return _converted(given, shape, "the query")
+    converted: _Shape = _converted(given, shape, "the query")
+    return converted
 
 
 def path_id(request: web.Request) -> str:
@@ -113,8 +113,3 @@ def _converted(value: object, shape: Any, what: str) -> Any:
 
 def _brief(error: Exception) -> str:
     return str(error)[:300].encode(errors="backslashreplace").decode()
-
-
-@functools.cache
-def _decoder(shape: Any) -> msgspec.json.Decoder[Any]:
-    return msgspec.json.Decoder(shape)

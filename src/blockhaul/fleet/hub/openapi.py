@@ -1,5 +1,6 @@
 """The OpenAPI document, made from the same tables and records that the hub serves."""
 
+import json
 from typing import Any
 
 import msgspec
@@ -42,6 +43,8 @@ def document() -> dict[str, Any]:
     references, components = msgspec.json.schema_components(
         shapes, ref_template="#/components/schemas/{name}"
     )
+    # Only Python's `$` lets a last newline pass, and tools make data faster without that guard.
+    components = json.loads(json.dumps(components).replace(r"$(?!\\n)", "$"))
     schemas = dict(zip(shapes, references, strict=True))
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from blockhaul.fleet.hub import audit
 from blockhaul.fleet.hub.audit import Caller
-from blockhaul.fleet.hub.clocks import next_run
+from blockhaul.fleet.hub.clocks import is_repeat, next_run
 from blockhaul.fleet.hub.columns import derived_id, new_id
 from blockhaul.fleet.hub.jobs import SCHEDULE, Draft, add_job
 from blockhaul.fleet.hub.lookup import repository_id, repository_name
@@ -29,9 +29,11 @@ def drafts_of_tick(tx: Transaction, policy: str, kind: Kind, time: float) -> lis
     document = tx.value("SELECT document FROM policies WHERE id = ?", policy)
     if document is None or (plan := stored_plan(document)).policy.paused:
         return []
-    # Of the ticks that were missed in an outage, only the last is made up for.
     schedule, zone = plan.schedules.get(kind), plan.policy.time_zone
-    if schedule is None or next_run(schedule, zone, time) < tx.now - _OVERTAKEN_AFTER:
+    if schedule is None or is_repeat(schedule, zone, time):
+        return []
+    # Of the ticks that were missed in an outage, only the last is made up for.
+    if next_run(schedule, zone, time) < tx.now - _OVERTAKEN_AFTER:
         return []
     volumes = _covered(tx, plan)
     if kind == "backup":

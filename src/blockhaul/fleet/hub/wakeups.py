@@ -47,7 +47,8 @@ class Wakeups:
         if older := self._waiting.get(spoke):
             _settle(older, False)
         loop = asyncio.get_running_loop()
-        waiter = self._waiting[spoke] = loop.create_future()
+        waiter: asyncio.Future[bool] = loop.create_future()
+        self._waiting[spoke] = waiter
         timer = loop.call_later(seconds, _settle, waiter, False)
         try:
             return await waiter
