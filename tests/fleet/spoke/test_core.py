@@ -139,7 +139,16 @@ async def test_a_retry_finds_what_a_failed_attempt_committed(stage):
 async def test_with_no_journal_on_disk_even_a_first_attempt_may_be_a_repeat(stage):
     stage.engine.commits["a"] = 1
     async with stage.spoke(Journal()):
+        await stage.running.connected()
         assert (await stage.hub.carry_out("a", TASK)).result.snapshot == "found"
+
+
+@scene
+async def test_a_spoke_that_lost_its_journal_does_not_commit_the_running_job_again(stage):
+    stage.engine.commits["a"] = 1
+    stage.hub.order("a", TASK)
+    async with stage.spoke():
+        assert (await stage.hub.next_report()).result.snapshot == "found"
 
 
 @scene
@@ -171,6 +180,17 @@ async def test_a_restart_takes_up_an_interrupted_job(stage, meanwhile, state, ru
     async with stage.spoke():
         assert (await stage.hub.next_report()).state == state
     assert stage.engine.runs["a"] == runs
+
+
+@scene
+async def test_only_the_hub_starts_an_interrupted_overwrite_again(stage):
+    stage.engine.steps = [waiting_for_stop]
+    async with stage.spoke():
+        stage.hub.order("a", protocol.Restore("main", "snapshot", "target", overwrite=True))
+        await until(lambda: stage.engine.runs)
+    async with stage.spoke():
+        report = await stage.hub.next_report()
+    assert (report.state, report.retryable, stage.engine.runs) == ("failed", True, {"a": 1})
 
 
 @scene

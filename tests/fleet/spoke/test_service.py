@@ -6,6 +6,9 @@ import dataclasses
 import json
 import os
 import ssl
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import trustme
@@ -16,10 +19,12 @@ from blockhaul.fleet import protocol
 from blockhaul.fleet.spoke.link import ShutOutError
 from blockhaul.fleet.spoke.service import TOKEN_VARIABLE, serve
 from tests.fleet.spoke.fake_hub import QUICK, FakeHub, until
+from tests.support.minio import free_port
+from tests.support.programs import require
 
 
 def serving(site, hub, token_file=None, **changes):
-    settings = dataclasses.replace(site.settings, hubs=(hub.url,), timing=QUICK, **changes)
+    settings = dataclasses.replace(site.settings, timing=QUICK, **{"hubs": (hub.url,)} | changes)
     return serve(settings, token_file and str(token_file), lambda message: None)
 
 
@@ -96,3 +101,28 @@ def test_check_lists_the_sources_and_opens_the_repositories(site, capsys):
     assert main(command[:-1]) == 0
     assert str(site.disk) in capsys.readouterr().out
     assert not (site.folder / "state").exists()
+
+
+@pytest.mark.slow
+def test_the_hub_is_reached_through_the_files_proxy(site):
+    (token := site.folder / "token").write_text("secret")
+
+    async def story():
+        async with FakeHub().serving() as proxy:  # it answers for whichever host is asked for
+            site.configure("", top=f'proxy = "{proxy.url}"\n')
+            async with running(site, proxy, token, hubs=(f"http://127.0.0.1:{free_port()}",)):
+                await until(lambda: proxy.polls)
+
+    asyncio.run(story())
+
+
+@pytest.mark.slow
+def test_systemd_accepts_the_unit(tmp_path):
+    require("systemd-analyze")
+    shipped = Path(__file__).parents[3] / "deploy/systemd/blockhaul-spoke.service"
+    unit = tmp_path / shipped.name
+    unit.write_text(
+        shipped.read_text().replace("ExecStart=blockhaul", f"ExecStart={sys.executable}")
+    )
+    done = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+    assert (done.returncode, "blockhaul" in done.stderr) == (0, False)

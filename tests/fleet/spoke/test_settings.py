@@ -20,6 +20,7 @@ from tests.fleet.spoke.site import DISKS, HEAD, MAIN
         (HEAD, "no repository"),
         ('hub = "http://hub.invalid"\n' + MAIN, "https://"),
         (HEAD + 'ca-file = "ca.pem"\n' + MAIN, "no TLS"),
+        (HEAD + 'proxy = "socks://a:hunter2@proxy"\n' + MAIN, "proxy's address"),
         (HEAD + "jobs = 0\n" + MAIN, "at jobs"),
         (HEAD + 'jobs = 30\nmemory = "256M"\n' + MAIN, "jobs at once"),
         (HEAD + 'limit-upload = "20"\n' + MAIN, "limit-upload: '20' is unclear"),
@@ -102,3 +103,11 @@ def test_an_order_can_lower_the_spokes_limits_and_cannot_raise_them(site):
 
     modest = budget_for(shared, protocol.Limits(read=2048, memory=200 << 20))
     assert (modest.total, modest.limits.read, modest.limits.upload) == (200 << 20, 2048, 1 << 20)
+
+
+def test_a_repository_with_wrong_s3_settings_is_a_problem_and_stops_no_other(site):
+    table = '[repositories.far]\nlocation = "s3://bucket"\nkey-file = "key"\n'
+    site.configure(table + 's3 = { endpoint = "http://127.0.0.1:1", profile = "none" }\n')
+    found = site.discover()
+    assert [each.name for each in found.repositories] == ["main"]
+    assert found.problems[0].startswith("repositories.far: ")

@@ -49,7 +49,8 @@ async def _check(settings: Settings, *, as_json: bool) -> int:
         try:
             known.open(Reporter(quiet=True)).close()
         except BlockhaulError as error:
-            problems.append(f"repositories.{name}: {error}")
+            if (problem := f"repositories.{name}: {error}") not in problems:
+                problems.append(problem)
     if as_json:
         document = msgspec.to_builtins(found) | {"problems": problems}
         print_json({key: value for key, value in document.items() if key != "session"})

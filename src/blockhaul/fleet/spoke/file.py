@@ -29,6 +29,7 @@ class RepositoryTable(Table, frozen=True):
     s3: S3Table = S3Table()
     timeout: Word = "30s"
     retry_for: Word | None = None
+    rdma: Word = "auto"
     known_as: Name | None = None
     allow: tuple[Kind, ...] = KINDS
     least_grace: Word = "3d"

@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from blockhaul import __version__
-from blockhaul.fleet.protocol import Attempt, Held, Order, Report, Result
+from blockhaul.fleet.protocol import Attempt, Held, Order, Report, Restore, Result
 from blockhaul.fleet.spoke import reports
 from blockhaul.fleet.spoke.engine import Engine, JobError, Running
 from blockhaul.fleet.spoke.journal import Entry, Journal
@@ -98,8 +98,11 @@ class Jobs:
             problem = "the last attempt still hangs; look for a stalled disk, or restart the spoke"
             self._refuse(order, JobError(problem, retryable=True))
         elif self.free:
-            is_new = order.attempt == 1 and not earlier and self._journal.misses_nothing
-            self._begin(Entry(order), is_repeat=not is_new)
+            # The first reply brings what another process held, whose journal may be lost.
+            would_know = self._journal.misses_nothing and self.hub_has_spoken.is_set()
+            self._begin(
+                Entry(order), is_repeat=order.attempt > 1 or bool(earlier) or not would_know
+            )
         return order.job in self._held
 
     def cancel(self, attempt: Attempt) -> bool:
@@ -174,6 +177,11 @@ class Jobs:
                 return done
             if running.stop.is_set():
                 raise CancelledError("the job was cancelled")
+            task = entry.order.task
+            if entry.starts > 1 and isinstance(task, Restore) and task.overwrite:
+                # The hub may have given it up long ago, and the target be in use again.
+                problem = "the spoke ended during the restore, so the target is partly restored"
+                raise JobError(problem, retryable=True)
             if entry.starts > _MOST_STARTS:
                 problem = f"the spoke ended {_MOST_STARTS} times during this attempt; see its log"
                 raise JobError(problem, retryable=True)

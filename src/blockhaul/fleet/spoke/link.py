@@ -153,9 +153,11 @@ class HubLink:
 
 
 def _cause(error: Exception) -> str:
-    """A response error would quote its request, whose address may hold a proxy's password."""
+    """Some errors quote an address, which may hold a proxy's password."""
     if isinstance(error, aiohttp.ClientResponseError):
         return f"the reply was refused or garbled (HTTP {error.status})"
+    if isinstance(error, aiohttp.InvalidURL):
+        return "its address, or the proxy's, is not valid"
     return str(error) or type(error).__name__
 
 

@@ -46,7 +46,12 @@ class RealEngine(Engine):
     async def discover(self, session: str) -> Inventory:
         settings, known = self._settings, self._settings.repositories
         sources, problems = _sorted_out(await self._list_all())
-        addresses = await in_thread(lambda: {name: known[name].address() for name in known})
+        repositories = []
+        for name in known:
+            try:
+                repositories.append(protocol.Repository(name, await in_thread(known[name].address)))
+            except api.BlockhaulError as error:
+                problems.insert(0, f"repositories.{name}: {error}")
         allowed = {kind for each in known.values() for kind in each.allow}
         allowed -= set() if settings.targets else {"restore"}
         return Inventory(
@@ -56,7 +61,7 @@ class RealEngine(Engine):
             labels=settings.file.labels,
             slots=settings.file.jobs,
             sources=tuple(sources),
-            repositories=tuple(protocol.Repository(*each) for each in addresses.items()),
+            repositories=tuple(repositories),
             kinds=tuple(kind for kind in protocol.KINDS if kind in allowed),
             targets=tuple(fitted_text(each.pattern.text, 1024) for each in settings.targets),
             commands=tuple(settings.commands),

@@ -18,6 +18,7 @@ class KnownRepository:
     s3: S3Access
     timeout: float
     retry: RetryPolicy | None
+    rdma: str
     known_as: str | None
     allow: tuple[Kind, ...]
     least_grace: float
@@ -36,6 +37,7 @@ class KnownRepository:
             secret,
             s3=self.s3,
             timeout=self.timeout,
+            rdma=self.rdma,
             retry=self.retry,
             observer=observer,
         )

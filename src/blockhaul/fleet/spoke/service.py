@@ -81,7 +81,9 @@ def _read_token(path: str | None, *, is_needed: bool) -> str:
             with open(path, "rb") as file:
                 token = file.read(4096).decode("utf-8-sig", errors="replace").strip()
         except OSError as error:
-            raise UsageError(f"cannot read {origin}: {error.strerror}; check the path") from None
+            # The path is not repeated, since it may be the token itself.
+            problem = f"cannot read the token file: {error.strerror}; check the path"
+            raise UsageError(problem) from None
     if is_needed and not token:
         raise UsageError(
             "this spoke is not enrolled; get a one-time token from `blockhaul fleet enrol`, and "

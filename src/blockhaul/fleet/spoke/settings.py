@@ -25,6 +25,7 @@ from blockhaul.runtime.units import parse_duration, parse_iops, parse_rate, pars
 COMMAND = "command:"
 _SYSTEM_FILE = "/etc/blockhaul/spoke.toml"
 _SYSTEM_STATE = "/var/lib/blockhaul/spoke"
+_PROXY = r"(?a)https?://([\w.~%:!*+=-]+@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?/?"
 _MOST_OWN_LABELS = 60  # discovery adds some
 
 _Value = TypeVar("_Value")
@@ -113,7 +114,7 @@ class _Reader:
             check_hub_url(hub, insecure=file.insecure)
             if file.ca_file and not hub.lower().startswith("https:"):
                 raise UsageError("there is a ca-file, and the hub has no TLS; write https://")
-        if file.proxy and not re.fullmatch(r"https?://[!-~]+", file.proxy):
+        if file.proxy and not re.fullmatch(_PROXY, file.proxy):
             raise UsageError("the proxy's address is wrong; write http://HOST:PORT")
         if not file.repositories:
             raise UsageError("there is no repository; add a table such as [repositories.main]")
@@ -166,7 +167,11 @@ class _Reader:
             is_remote = "://" in table.location or table.location[:3].lower() == "s3:"
             if any(s3.values()) and not is_remote:
                 raise UsageError("it has an s3 table, and its location is no s3://bucket/prefix")
-            retry_for = table.retry_for and _seconds("retry-for", table.retry_for, 0)
+            check_setting("rdma", table.rdma)
+            retry = None
+            if table.retry_for:
+                seconds = _seconds("retry-for", table.retry_for, 0)
+                retry = RetryPolicy(seconds, seconds)
             return KnownRepository(
                 location=table.location if is_remote else str(self._located(table.location)),
                 key_file=self._located(table.key_file),
@@ -174,9 +179,8 @@ class _Reader:
                 password_command=table.password_command and self._command(table.password_command),
                 s3=S3Access(**s3),
                 timeout=_seconds("timeout", table.timeout, 0.001, 86400),
-                retry=RetryPolicy(retry_for, retry_for)
-                if isinstance(retry_for, float | int)
-                else None,
+                retry=retry,
+                rdma=table.rdma,
                 known_as=table.known_as,
                 allow=table.allow,
                 least_grace=_parsed("least-grace", parse_duration, table.least_grace),
