@@ -130,8 +130,9 @@ async def _move(backup: Backup, repository: Repository | None, stop: str) -> flo
         await snapshots.discard(backup)
         await runs.finish(backup, backup.status.hook_failure)
         return 0
+    running = [moves.get(each.name) for each in items if each.is_open]
     obstacle = "" if len(moves) else "the VolumeSnapshots are not ready to use"
-    runs.show_progress(backup, (moves.get(each.name) for each in items if each.is_open), obstacle)
+    runs.show_progress(backup, running, obstacle if running else "its movers are stopping")
     await backup.save()
     return runs.LOOK_EVERY
 

@@ -25,7 +25,7 @@ async def apply_page(repository: Repository, listing: Listing, page: orders.List
         is_on_page = tag > listing.after and (tag <= last or not page.more)
         if backup.spec.repository == repository.name and is_on_page:
             unclaimed.pop(tag, None)
-            await _correct(backup, listing, found.get(tag, {}))
+            await _correct(backup, repository, listing, found.get(tag, {}))
     for tag, held in unclaimed.items():
         await _import(repository, tag, held)
     listing.after = last
@@ -33,12 +33,12 @@ async def apply_page(repository: Repository, listing: Listing, page: orders.List
     listing.backups += len(found)
 
 
-async def _correct(backup: Backup, listing: Listing, held: _Found) -> None:
+async def _correct(backup: Backup, repository: Repository, listing: Listing, held: _Found) -> None:
     status = backup.status
     if backup.is_deleting:
         return
     if backup.spec.imported_from:
-        _show_imported(backup, held)
+        _show_imported(backup, repository, held)
     # A listing that began before a Backup ended may lack its snapshots.
     elif status.completion_time and status.completion_time < listing.began:
         for item in status.items:
@@ -79,14 +79,15 @@ async def _import(repository: Repository, tag: str, held: _Found) -> None:
     }
     if created := await repository.cluster.create(kinds.BACKUP, repository.namespace, body):
         backup = Backup(repository.context, created)
-        _show_imported(backup, held)
+        _show_imported(backup, repository, held)
         await backup.save()
 
 
-def _show_imported(backup: Backup, held: _Found) -> None:
+def _show_imported(backup: Backup, repository: Repository, held: _Found) -> None:
     """Whether its run stored all that it meant to is not known, so it is never Completed."""
     status = backup.status
-    status.phase, status.repository = "Imported", backup.spec.repository
+    status.phase = "Imported"
+    status.repository, status.repository_uid = repository.name, repository.uid
     status.items = [Item(name=name, phase="Completed") for name in sorted(held)]
     for item in status.items:
         record_snapshot(item, held[item.name])

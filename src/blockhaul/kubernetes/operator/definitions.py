@@ -137,7 +137,8 @@ def _schema(record: Any, *, defaults: bool) -> Body:
     def structural(schema: Body) -> Body:
         schema = dict(schema)
         if "anyOf" in schema:
-            return structural(schema.pop("anyOf")[0] | schema)
+            [given] = (each for each in schema.pop("anyOf") if each != {"type": "null"})
+            return structural(given | schema)
         if "$ref" in schema:
             return structural(named[schema.pop("$ref")] | schema)
         schema.pop("title", None)

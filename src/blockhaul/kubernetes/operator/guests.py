@@ -7,6 +7,7 @@ from blockhaul.kubernetes.operator.client import ApiError, Cluster
 from blockhaul.kubernetes.operator.kinds import Body
 
 _THAW_PAUSES = (0, 1, 3)
+_SECONDS_FOR_STATUS = 10  # to catch up with a thaw
 
 
 def claims_of(template: Body) -> list[str]:
@@ -25,12 +26,16 @@ async def running_instance(cluster: Cluster, namespace: str, name: str) -> Body 
     return None if has_ended else instance
 
 
-def why_it_cannot_freeze(instance: Body) -> str:
-    if not kinds.condition_of(instance, "AgentConnected"):
-        return "qemu-guest-agent is not connected"
-    if instance["status"].get("fsFreezeStatus") == "frozen":
-        return "something else has frozen it, and may thaw it at any time"
-    return ""
+async def why_it_cannot_freeze(cluster: Cluster, instance: Body) -> str:
+    where = instance["metadata"]
+    for _ in range(_SECONDS_FOR_STATUS):
+        if not kinds.condition_of(instance, "AgentConnected"):
+            return "qemu-guest-agent is not connected"
+        if instance["status"].get("fsFreezeStatus") != "frozen":
+            return ""
+        await asyncio.sleep(1)
+        instance = await cluster.get(kinds.VM_INSTANCE, where["namespace"], where["name"]) or {}
+    return "something else has frozen it, and may thaw it at any time"
 
 
 async def freeze(cluster: Cluster, namespace: str, name: str, seconds: float) -> None:

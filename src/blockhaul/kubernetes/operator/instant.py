@@ -73,7 +73,7 @@ class Instant:
         instance = await guests.running_instance(self._cluster, backup.namespace, name)
         if instance is None or backup.spec.freeze == "Never":
             await self._create(item)
-        elif obstacle := guests.why_it_cannot_freeze(instance):
+        elif obstacle := await guests.why_it_cannot_freeze(self._cluster, instance):
             self._go_on_unfrozen(item, obstacle)
             await self._create(item)
         elif await self._cut_frozen(item):

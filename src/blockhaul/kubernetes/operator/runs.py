@@ -42,7 +42,8 @@ def why_it_must_stop(run: Run, repository: Repository | None) -> str:
 
 async def wait(run: Run, why: str) -> float:
     run.status.phase, run.status.message = "Pending", clipped(why)
-    await run.report("Finished", False, "Waiting", why)
+    if run.set_condition("Finished", False, "Waiting", why):
+        await run.event("Waiting", why)
     await run.save()
     return LOOK_EVERY
 

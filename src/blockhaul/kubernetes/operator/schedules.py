@@ -7,6 +7,7 @@ import msgspec
 
 from blockhaul.kubernetes import orders
 from blockhaul.kubernetes.operator import kinds, tags
+from blockhaul.kubernetes.operator.client import ApiError
 from blockhaul.kubernetes.operator.kinds import Body, labels_of
 from blockhaul.kubernetes.operator.moves import Moves
 from blockhaul.kubernetes.operator.objects import Backup, Context, Repository, Schedule
@@ -64,7 +65,7 @@ async def _note_outcome(schedule: Schedule) -> None:
         backup = await Backup.load(schedule.context, schedule.namespace, status.last_backup)
         if backup and backup.status.phase in ("Completed", "PartiallyFailed", "Failed"):
             succeeded = backup.status.phase == "Completed"
-            message = ": ".join(filter(None, [backup.name, backup.status.message]))
+            message = f"{backup.name}: {backup.status.message or 'completed'}"
             await schedule.report("LastBackup", succeeded, backup.status.phase, message)
             if succeeded:
                 status.last_success_time = backup.status.start_time
@@ -85,8 +86,14 @@ async def _start_if_due(schedule: Schedule, timetable: Timetable) -> None:
         "metadata": {"name": name, "labels": {kinds.OF_SCHEDULE: schedule.name}},
         "spec": msgspec.to_builtins(schedule.spec.template),
     }
-    if await schedule.cluster.create(kinds.BACKUP, schedule.namespace, body):
-        await schedule.event("Started", f"made the Backup {name}")
+    try:
+        if await schedule.cluster.create(kinds.BACKUP, schedule.namespace, body):
+            await schedule.event("Started", f"made the Backup {name}")
+    except ApiError as error:
+        if not error.is_refusal:
+            raise
+        await schedule.report("LastBackup", False, "Refused", str(error))
+        name = ""
     status.last_backup, status.last_run_request = name, request
     await schedule.save()
 

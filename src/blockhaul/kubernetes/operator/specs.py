@@ -100,8 +100,8 @@ class RepositorySpec(Spec, frozen=True, kw_only=True):
     sync_every: Annotated[Duration, about("How often Backups are matched with it.")] = "1h"
     prune_every: Annotated[DurationOrZero, about("How often space is freed. 0 is never.")] = "1d"
     prune_grace: Annotated[DurationOrZero, about("How long what is forgotten stays.")] = "3d"
-    mover: Annotated[MoverSpec, about("Limits in place of the operator's.")] | None = None
-    ceph: Annotated[CephSpec, about("Lets movers ask librbd for changed blocks.")] | None = None
+    mover: Annotated[MoverSpec | None, about("Limits in place of the operator's.")] = None
+    ceph: Annotated[CephSpec | None, about("Lets movers ask librbd for changed blocks.")] = None
 
 
 class Hook(Spec, frozen=True, kw_only=True):
@@ -123,8 +123,8 @@ _HAS_COMMAND = rules(
 
 class BackupTemplate(Spec, frozen=True, kw_only=True):
     repository: Annotated[Name, about("A Repository in this namespace.")]
-    pvc_selector: Annotated[Selector, about("PVCs by label. {} is all of them.")] | None = None
-    vm_selector: Annotated[Selector, about("VirtualMachines by label.")] | None = None
+    pvc_selector: Annotated[Selector | None, about("PVCs by label. {} is all of them.")] = None
+    vm_selector: Annotated[Selector | None, about("VirtualMachines by label.")] = None
     pvcs: Annotated[Names, about("PVCs by name.")] = []
     vms: Annotated[Names, about("VirtualMachines by name.")] = []
     tags: Annotated[list[Tag], Meta(max_length=32), about("For the snapshots.")] = []
@@ -178,7 +178,7 @@ class ScheduleSpec(Spec, frozen=True, kw_only=True):
     template: Annotated[BackupTemplate, about("Each Backup's spec."), rules((CHOOSES, CHOOSE))]
     time_zone: Annotated[str, Meta(max_length=64), about("Such as Europe/Oslo.")] = "UTC"
     suspend: bool = False
-    retention: Annotated[Retention, about("For each PVC and VM."), _KEEPS_SOME] | None = None
+    retention: Annotated[Retention | None, about("For each PVC and VM."), _KEEPS_SOME] = None
     failed_history: Annotated[Count, about("How many Backups that stored nothing stay.")] = 3
 
 
@@ -197,7 +197,7 @@ class RestoreSpec(Spec, frozen=True, kw_only=True):
         Annotated[str, Meta(min_length=1, max_length=512), about("An id, a name or NAME@TIME.")]
         | None
     ) = None
-    rename: Annotated[Renaming, about("New names, by the old ones.")] | None = None
+    rename: Annotated[Renaming | None, about("New names, by the old ones.")] = None
     storage_class_name: Annotated[Name, about("Of new PVCs. By default as it was.")] | None = None
     access_modes: Annotated[list[AccessMode], Meta(max_length=3)] = []
     overwrite: Annotated[bool, about("Write into PVCs that exist, once no pod uses them.")] = False

@@ -63,6 +63,7 @@ spec:
                       - {rule: '(self.operator in [''In'', ''NotIn'']) == (has(self.values) && size(self.values)
                           > 0)', message: 'In and NotIn need values, and the other operators take none'}
                     maxItems: 32
+                description: PVCs by label. {} is all of them.
               vmSelector:
                 type: object
                 properties:
@@ -88,6 +89,7 @@ spec:
                       - {rule: '(self.operator in [''In'', ''NotIn'']) == (has(self.values) && size(self.values)
                           > 0)', message: 'In and NotIn need values, and the other operators take none'}
                     maxItems: 32
+                description: VirtualMachines by label.
               pvcs:
                 description: PVCs by name.
                 type: array

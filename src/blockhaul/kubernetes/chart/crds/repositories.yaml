@@ -64,12 +64,14 @@ spec:
                     pattern: '^[1-9][0-9]{0,5}(Ki|Mi|Gi)$'}
                   downloadLimit: {description: Bytes a second for each mover., type: string, maxLength: 16,
                     pattern: '^[1-9][0-9]{0,5}(Ki|Mi|Gi)$'}
+                description: Limits in place of the operator's.
               ceph:
                 type: object
                 properties:
                   secretName: {description: 'A Secret with monitors, userID and userKey.', type: string,
                     maxLength: 253, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$'}
                 required: [secretName]
+                description: Lets movers ask librbd for changed blocks.
             required: [url, secretName]
           status:
             type: object

@@ -56,6 +56,7 @@ spec:
                     type: object
                     additionalProperties: {type: string, maxLength: 253, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$'}
                     maxProperties: 1000
+                description: New names, by the old ones.
               storageClassName: {description: Of new PVCs. By default as it was., type: string, maxLength: 253,
                 pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$'}
               accessModes:

@@ -70,6 +70,7 @@ spec:
                               > 0)', message: 'In and NotIn need values, and the other operators take
                               none'}
                         maxItems: 32
+                    description: PVCs by label. {} is all of them.
                   vmSelector:
                     type: object
                     properties:
@@ -96,6 +97,7 @@ spec:
                               > 0)', message: 'In and NotIn need values, and the other operators take
                               none'}
                         maxItems: 32
+                    description: VirtualMachines by label.
                   pvcs:
                     description: PVCs by name.
                     type: array
@@ -205,6 +207,11 @@ spec:
                   weekly: {type: integer, minimum: 0, maximum: 1000000, default: 0}
                   monthly: {type: integer, minimum: 0, maximum: 1000000, default: 0}
                   yearly: {type: integer, minimum: 0, maximum: 1000000, default: 0}
+                description: For each PVC and VM.
+                x-kubernetes-validations:
+                - {rule: has(self.within) || self.last + self.hourly + self.daily + self.weekly + self.monthly
+                    + self.yearly > 0, message: 'these rules would keep nothing; give one above 0, or
+                    leave retention out to keep all'}
               failedHistory: {description: How many Backups that stored nothing stay., type: integer,
                 minimum: 0, maximum: 1000000, default: 3}
             required: [schedule, template]

@@ -1,0 +1,173 @@
+"""What the operator decides without a cluster."""
+
+import json
+from collections import Counter
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from blockhaul import BlockhaulError, UsageError
+from blockhaul.cli.main import main
+from blockhaul.kubernetes import orders
+from blockhaul.kubernetes.operator import definitions, kinds, manifests, tags
+from blockhaul.kubernetes.operator.slots import admit
+from blockhaul.kubernetes.operator.snapshots import choose_class
+from blockhaul.kubernetes.operator.timetable import Timetable
+
+
+def at(text):
+    return datetime.fromisoformat(text).replace(tzinfo=UTC)
+
+
+def test_the_charts_crds_are_those_of_the_types():
+    stored = {each.name: each.read_text() for each in definitions.DIRECTORY.iterdir()}
+    made = {name: definitions.text_of(each) for name, each in definitions.definitions().items()}
+    assert stored == made, "run `python -m blockhaul.kubernetes.operator.definitions`"
+
+
+@pytest.mark.parametrize(
+    ("last", "now", "due"),
+    [
+        ("2026-06-01T00:30", "2026-06-02T00:29:59", None),
+        ("2026-06-01T00:30", "2026-06-02T00:30", "2026-06-02T00:30"),
+        ("2020-01-01T00:00", "2026-06-02T12:00", "2026-06-02T00:30"),
+        ("2026-10-25T00:30", "2026-10-25T01:31", None),  # 02:30 comes twice that night
+        ("2026-03-28T01:30", "2026-03-29T01:00", "2026-03-29T01:00"),  # and here not at all
+        ("2026-06-03T00:30", "2026-06-02T12:00", None),  # the clock was set back
+    ],
+)
+def test_a_schedule_is_due_once_for_all_that_it_missed(last, now, due):
+    assert Timetable("30 2 * * *", "Europe/Oslo").due(at(last), at(now)) == (due and at(due))
+
+
+def test_a_schedule_does_not_walk_through_years_of_missed_minutes():
+    now = at("2026-06-02T12:00:30")
+    assert Timetable("* * * * *", "UTC").due(at("1990-01-01"), now) == now - timedelta(seconds=30)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "zone"),
+    [("61 * * * *", "UTC"), ("0 0 30 2 *", "UTC"), ("@daily", "Mars"), ("@daily", "../passwd")],
+)
+def test_a_wrong_schedule_says_how_to_write_one(schedule, zone):
+    with pytest.raises(UsageError, match="write it as"):
+        Timetable(schedule, zone)
+
+
+def move(namespace, age=0, slot=None, task="backup"):
+    labels = {kinds.TASK: task} | ({} if slot is None else {kinds.SLOT: slot})
+    return {
+        "metadata": {"namespace": namespace, "labels": labels, "creationTimestamp": str(9 - age)}
+    }
+
+
+def test_a_free_slot_goes_to_the_namespace_with_fewest_movers_and_there_to_a_restore():
+    waiting = [move("busy", age=9), move("calm", age=5), move("calm", task="restore")]
+    admitted = list(admit([move("busy", slot="0"), *waiting], capacity=3, per_node=2))
+    assert admitted == [(waiting[2], "1"), (waiting[0], "0")]
+
+
+@settings(max_examples=30)
+@given(st.integers(1, 4), st.integers(1, 4), st.lists(st.integers(0, 99), max_size=20))
+def test_no_slot_has_more_movers_than_there_are_nodes(nodes, per_node, endings):
+    running = []
+    for ending in endings:
+        admitted = admit([*running, *[move("a")] * 20], nodes * per_node, per_node)
+        running += [move("a", slot=slot) for _, slot in list(admitted)]
+        assert set(Counter(kinds.labels_of(m)[kinds.SLOT] for m in running).values()) == {nodes}
+        running.pop(ending % len(running))
+
+
+def test_a_snapshot_class_is_the_drivers_own_and_never_one_that_retains():
+    def made(name, driver="ceph", policy="Delete", default="false"):
+        notes = {"snapshot.storage.kubernetes.io/is-default-class": default}
+        metadata = {"name": name, "annotations": notes}
+        return {"metadata": metadata, "driver": driver, "deletionPolicy": policy}
+
+    classes = [made("keeps", policy="Retain", default="true"), made("ebs", "ebs"), made("plain")]
+    assert choose_class(classes, "ceph", None) == "plain"
+    assert choose_class([*classes, made("usual", default="true")], "ceph", None) == "usual"
+    with pytest.raises(BlockhaulError, match="named keeps"):
+        choose_class(classes, "ceph", "keeps")
+    with pytest.raises(BlockhaulError, match="several"):
+        choose_class([*classes, made("second")], "ceph", None)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("1Gi", 1 << 30), ("1G", 10**9), ("1.5Ki", 1536), ("2k", 2000), ("1e3", 1000), ("1500m", 2)],
+)
+def test_a_quantity_is_read_as_kubernetes_does(text, size):
+    assert manifests.quantity(text) == size
+
+
+def test_a_restored_object_keeps_the_users_marks_and_none_that_a_controller_acts_on():
+    notes = ["k8s.io/CloneRequest", "pv.kubernetes.io/bind-completed", "cdi.kubevirt.io/storage.x"]
+    labels = {"app": "db", "app.kubernetes.io/name": "db"}
+    metadata = {"labels": labels | {kinds.MANAGED: "true"}, "annotations": dict.fromkeys(notes, "")}
+    metadata |= {"namespace": "other", "finalizers": ["stay"]}
+    restored = manifests.read(json.dumps({"metadata": metadata})).metadata_as("new")
+    assert restored == {"name": "new", "labels": labels, "annotations": {}}
+    with pytest.raises(BlockhaulError, match="manifest"):
+        manifests.read('{"spec": []}')
+
+
+@pytest.mark.parametrize("name", ["db", "clone"])
+def test_a_restored_vm_is_halted_on_its_new_disks_and_a_clone_gets_its_own_identity(name):
+    domain = {"firmware": {"uuid": "1"}, "devices": {"interfaces": [{"macAddress": "2"}]}}
+    volumes = [{"dataVolume": {"name": "boot"}}, {"cloudInitNoCloud": {}}]
+    spec = {"running": True, "dataVolumeTemplates": [{}], "instancetype": {"revisionName": "3"}}
+    spec["template"] = {"spec": {"domain": domain, "volumes": volumes}}
+    old = manifests.read(
+        manifests.stored_form(kinds.VM, {"metadata": {"name": "db"}, "spec": spec})
+    )
+    blank = {"firmware": {}, "devices": {"interfaces": [{}]}}
+    machine = {
+        "domain": domain if name == "db" else blank,
+        "volumes": [{"persistentVolumeClaim": {"claimName": "new"}}, volumes[1]],
+    }
+    expected = {"runStrategy": "Halted", "instancetype": {}, "template": {"spec": machine}}
+    assert manifests.restored_vm(old, name, {"boot": "new"})["spec"] == expected
+
+
+def test_a_name_from_a_repository_becomes_one_that_kubernetes_takes():
+    assert tags.imported_name("main", "backup=a/b/-Odd\x1b" + "x" * 200).startswith("dd-xxx")
+    assert len(tags.imported_name("main", "backup=a/b/" + "x" * 200)) == 63
+    assert tags.imported_name("main", "backup=").startswith("backup-")
+    assert tags.item_name("vm:east/shop/db") == "vm/db"
+    assert tags.item_name("pvc:east/shop/../db") is tags.item_name("host:/etc") is None
+
+
+def test_pages_of_a_listing_hold_each_backup_whole_and_once(monkeypatch):
+    monkeypatch.setattr(orders, "PAGE_SIZE", 4)
+    common = {"name": "", "time": at("2026-01-01"), "members": [], "consistency": ""}
+    stored = [orders.Stored(id=str(n), tags=[f"backup={n % 5}"], **common) for n in range(15)]
+    pages = [orders.page_of("", [*stored, orders.Stored(id="", tags=[], **common)], "")]
+    while pages[-1].more:
+        pages.append(orders.page_of("", stored, pages[-1].snapshots[-1].backup))
+    held = ["".join(each.backup[-1] for each in page.snapshots) for page in pages]
+    assert held == ["000111", "222333", "444"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--cluster-name", "East/1"], "--cluster-name takes"),
+        (["--movers-per-node", "0"], "from 1 to 1000"),
+        (["--mover-cpus", "nan"], "--mover-cpus must"),
+        (["--mover-memory", "1M"], "256M"),
+        (["--mover-node-selector", "a,b"], "KEY=VALUE"),
+        (["--spoke-config", "absent.toml"], "cannot read absent.toml"),
+        (["--spoke-config", "spoke.toml"], "openssl rand"),
+        ([], "check KUBECONFIG"),
+    ],
+)
+def test_a_wrong_option_is_wrong_usage(options, cause, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KUBECONFIG", "absent")
+    (tmp_path / "spoke.toml").write_text('hub = "http://127.0.0.1:1"\nnamespaces = ["*"]')
+    (tmp_path / "credential").write_text("short")
+    assert main(["operator", "--mover-image", "image", *options]) == 2
+    assert cause in capsys.readouterr().err

@@ -1,0 +1,305 @@
+"""Whatever is killed or deleted, the status is true, nothing leaks and no guest stays frozen."""
+
+import random
+import signal
+import threading
+
+import pytest
+
+from blockhaul import KeyFile, Repository
+from tests.kubernetes.operator.rig import MIB, Operator, pretending, task_of, together, wait_for
+from tests.support.kube.api import dig
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kubernetes")]
+
+CONTENT = random.Random(3).randbytes(4 * MIB)
+HOOK = {"podSelector": {"matchLabels": {"app": "db"}}, "pre": ["lock"], "post": ["unlock"]}
+
+
+def with_guest(tenant):
+    tenant.connect().claim("boot", CONTENT)
+    tenant.cluster.virtual_machine("db", tenant.name, ["boot"])
+    tenant.pod("db", labels={"app": "db"})
+    return tenant
+
+
+def what_happened(tenant):
+    events = (each for each in tenant.cluster.peers.events if each[1] == tenant.name)
+    return [each[3][0] if each[0] == "exec" else each[0] for each in events]
+
+
+def stored_in(tenant):
+    with Repository.open(tenant.url, KeyFile(tenant.key)) as repository:
+        return repository.snapshots()
+
+
+def test_the_operator_is_killed_in_each_phase(operator, tenants, cluster, minio, monkeypatch):
+    def restart():
+        operator.kill()
+        operator.start()
+
+    operator.start()
+    home, csi, unlocked = with_guest(tenants()), cluster.csi, threading.Event()
+    cluster.peers.on_exec = lambda *_: (int(not unlocked.wait(240)), "")
+    csi.held = {"cut", "ready"}
+    home.back_up("all", vms=["db"], hooks=[HOOK], freezeTimeout="1h")
+
+    wait_for(lambda: what_happened(home) == ["lock"], "the pre hook")
+    operator.kill()
+    unlocked.set()
+    operator.start()
+    wait_for(lambda: cluster.peers.frozen and home.all("VolumeSnapshot"), "the freeze")
+    operator.kill()
+    csi.held = {"ready"}
+    operator.start()
+    home.until("Backup", "all", "phase", "Moving")
+    undone, whole = ["unfreeze", "unlock"], ["lock", "freeze", "unfreeze", "unlock"]
+    assert what_happened(home) == ["lock", *undone, "lock", "freeze", *undone, *whole]
+
+    operator.kill()
+    cluster.kubelet.is_holding, csi.held = True, set()
+    operator.start()
+    [job] = wait_for(lambda: home.names("Job"), "the mover")
+    operator.kill()
+    cluster.kubelet.is_holding = False
+    home.until("Move", job, "result")
+    operator.start()
+    [item] = home.ended("Backup", "all")["items"]
+    assert item["consistency"] == "frozen+hooked"
+    minio.configure(monkeypatch)
+    assert [each.id for each in stored_in(home)] == [item["snapshot"]]
+
+    home.make("Restore", "copy", backup="all", rename={"pvcs": {"boot": "copy"}})
+    wait_for(lambda: home.get("PersistentVolumeClaim", "copy"), "the new PVC")
+    restart()
+    home.ended("Restore", "copy")
+    assert home.read("copy") == CONTENT
+    home.assert_tidy(["boot", "copy"], bases=["boot"])
+
+
+def test_a_pass_may_end_after_any_write(operator, tenants, cluster):
+    operator.start(module="tests.kubernetes.operator.forgetful")
+    home = tenants().connect()
+    home.claim("disk", CONTENT)
+    for name in "first", "second":
+        home.back_up(name, pvcs=["disk"])
+    items = [home.ended("Backup", name)["items"][0] for name in ("first", "second")]
+    assert [each["tracking"] for each in items].count("used") == 1  # one waited for the other
+    home.make("Restore", "copy", backup="second", rename={"pvcs": {"disk": "copy"}})
+    home.ended("Restore", "copy")
+    assert home.read("copy") == CONTENT
+    home.assert_tidy(["copy", "disk"], bases=["disk"])
+    assert operator.log().count("the reply was lost") > 40
+    assert len(cluster.kubelet.started) == 5
+
+
+def test_movers_die_and_runs_are_deleted(operator, tenants, cluster, minio, monkeypatch):
+    operator.start("--movers-per-node", "8")
+    minio.configure(monkeypatch)
+    instead, slow = {}, {"uploadLimit": "1Mi", "downloadLimit": "1Mi"}
+
+    def pretend(pod, stopped):
+        key = pod["metadata"]["namespace"], task_of(cluster.api, pod).get("kind")
+        return instead.pop(key)(pod, stopped) if key in instead else None
+
+    cluster.kubelet.pretend = pretend
+
+    def running_mover(tenant, task):
+        def found():
+            pods = (p for p in tenant.all("Pod") if dig(p, "status.phase") == "Running")
+            return next((p for p in pods if task_of(cluster.api, p).get("kind") == task), None)
+
+        return wait_for(found, f"a mover's {task}")
+
+    def backing_up(**spec):
+        home = tenants().connect(**spec)
+        home.claim("disk", CONTENT)
+        return home
+
+    def killed_while_it_uploads():
+        home = backing_up(mover=slow)
+        home.back_up("all", pvcs=["disk"])
+        pod = running_mover(home, "backup")
+        bucket = home.url.split("/")[2]
+        wait_for(lambda: b"leases/" in minio.request("GET", f"/{bucket}?list-type=2")[1])
+        cluster.kubelet.kill(pod)
+        [item] = home.ended("Backup", "all")["items"]
+        with Repository.open(home.url, KeyFile(home.key)) as repository:
+            repository.volume(item["snapshot"]).read_into(memoryview(data := bytearray(4 * MIB)), 0)
+        assert data == CONTENT
+        home.assert_tidy(["disk"], bases=["disk"])
+
+    def killed_between_its_commit_and_its_report():
+        home = backing_up()
+        home.back_up("first", pvcs=["disk"])
+        home.ended("Backup", "first")
+
+        def commit_and_die(pod, stopped):
+            task, copy = task_of(cluster.api, pod), cluster.folder / f"{home.name}.img"
+            copy.write_bytes(CONTENT)
+            with Repository.open(home.url, KeyFile(home.key)) as repository:
+                repository.backup(copy, name=task["name"], tags=task["tags"])
+            return 137, ""
+
+        instead[home.name, "backup"] = commit_and_die
+        home.back_up("second", pvcs=["disk"])
+        [item] = home.ended("Backup", "second")["items"]
+        assert [each.id for each in stored_in(home)][1:] == [item["snapshot"]]
+        home.assert_tidy(["disk"], bases=["disk"])
+
+    def failing_for_good():
+        home = backing_up()
+        instead[home.name, "backup"] = lambda pod, stopped: (2, "last \x1b[2Jwords")
+        home.back_up("all", pvcs=["disk", "absent"])
+        absent, disk = home.ended("Backup", "all", "Failed")["items"]
+        assert absent["message"] == "there is no PVC absent"
+        assert disk["message"] == "the mover ended with status 2: last  [2Jwords"
+        home.assert_tidy(["disk"], bases=[])
+
+    def deleted_while_it_uploads():
+        home = backing_up(mover={"uploadLimit": "16Ki"})
+        home.back_up("all", pvcs=["disk"])
+        running_mover(home, "backup")
+        home.delete("Backup", "all")
+        home.gone("Backup", "all")
+        assert home.all("Move") == home.all("Job") == stored_in(home) == []
+        home.assert_tidy(["disk"], bases=[])
+
+    def a_restore_is_killed_and_another_deleted():
+        home = backing_up()
+        home.back_up("all", pvcs=["disk"])
+        home.ended("Backup", "all")
+        instead[home.name, "restore"] = lambda pod, stopped: (143 * stopped.wait(240), "")
+        home.make("Restore", "half", backup="all", rename={"pvcs": {"disk": "half"}})
+        wait_for(lambda: (home.name, "restore") not in instead, "the restore")
+        home.delete("Restore", "half")
+        home.gone("Restore", "half")
+
+        def scribble_and_die(pod, stopped):
+            cluster.storage.write(cluster.handle("copy", home.name), b"half" * 1000, MIB)
+            return 137, ""
+
+        instead[home.name, "restore"] = scribble_and_die
+        home.make("Restore", "copy", backup="all", rename={"pvcs": {"disk": "copy"}})
+        home.ended("Restore", "copy")
+        assert home.read("copy") == CONTENT
+        home.assert_tidy(["copy", "disk"], bases=["disk"])
+
+    def with_no_secret():
+        home = tenants().connect(secretName="absent")
+        assert (
+            "Secret is missing" in home.condition("Repository", "main", "Ready", "Usage")["message"]
+        )
+        home.back_up("all", pvcSelector={}, timeout="1s")
+        home.until("Backup", "all", "phase")
+        home.ended("Backup", "all", "Failed")
+
+    together(
+        killed_while_it_uploads,
+        killed_between_its_commit_and_its_report,
+        failing_for_good,
+        deleted_while_it_uploads,
+        a_restore_is_killed_and_another_deleted,
+        with_no_secret,
+    )
+
+
+def test_a_guest_is_thawed_when_its_backup_is_deleted_or_the_leader_stops(
+    operator, tenants, cluster
+):
+    cluster.kubelet.pretend, cluster.csi.held = pretending(cluster.api), {"cut"}
+    operator.start()
+    standby = Operator(cluster, "operator-1").start(leads=False)
+    try:
+        home, whole = with_guest(tenants()), ["lock", "freeze", "unfreeze", "unlock"]
+        home.back_up("deleted", vms=["db"], hooks=[HOOK], freezeTimeout="1h")
+        wait_for(lambda: cluster.peers.frozen, "the freeze")
+        home.delete("Backup", "deleted")
+        home.gone("Backup", "deleted")
+        assert what_happened(home) == whole
+        home.assert_tidy(["boot"], bases=[])
+
+        home.back_up("handed-over", vms=["db"], hooks=[HOOK], freezeTimeout="1h")
+        wait_for(lambda: cluster.peers.frozen, "the freeze")
+        assert standby.get("/readyz") == standby.get("/healthz") == "ok\n"
+        assert "blockhaul_operator_leader 0.0" in standby.get("/metrics")
+        assert operator.kill(signal.SIGTERM) == 0
+        assert what_happened(home)[:8] == whole * 2
+        cluster.csi.held = set()
+        assert home.ended("Backup", "handed-over")["attempt"] == 2
+        home.assert_tidy(["boot"], bases=["boot"])
+    finally:
+        standby.kill(signal.SIGTERM)
+
+
+def test_hooks_freezes_and_snapshots_that_fail_are_told_as_they_are(operator, tenants, cluster):
+    cluster.kubelet.pretend = pretending(cluster.api)
+    operator.start()
+    home = with_guest(tenants())
+    home.claim("plain")
+    cluster.virtual_machine("mute", home.name, ["plain"], agent=False)
+    cluster.peers.on_exec = lambda _, __, ___, command: (3, "no") if "fail" in command else (0, "")
+
+    def outcome(name, phase, **spec):
+        cluster.peers.events.clear()
+        home.back_up(name, **spec)
+        return home.ended("Backup", name, phase)
+
+    failed = outcome("pre", "Failed", vms=["db"], hooks=[HOOK | {"pre": ["fail", "a b&c=$(d)"]}])
+    assert "the pre hook `fail` failed: in pod db" in failed["message"]
+    assert [each[3] for each in cluster.peers.events] == [["fail", "a b&c=$(d)"], ["unlock"]]
+    nobody = HOOK | {"podSelector": {"matchLabels": {"app": "absent"}}}
+    assert (
+        "selects no running pod" in outcome("none", "Failed", vms=["db"], hooks=[nobody])["message"]
+    )
+    assert (
+        "selects no PVC" in outcome("empty", "Failed", pvcSelector=nobody["podSelector"])["message"]
+    )
+    assert "agent" in outcome("required", "Failed", vms=["mute"], freeze="Required")["message"]
+
+    hooks = [nobody | {"onError": "Continue"}, HOOK | {"post": ["fail"]}]
+    partial = outcome("post", "PartiallyFailed", vmSelector={}, pvcSelector={}, hooks=hooks)
+    assert "the post hook" in partial["message"]
+    assert [each["consistency"] for each in partial["items"]] == ["frozen", "crash"]
+    assert "agent is not connected" in partial["items"][1]["message"]
+
+    cluster.csi.snapshot_error = "the pool is full"
+    failed = outcome("uncut", "Failed", vms=["db"], freezeTimeout="1s", snapshotTimeout="2s")
+    assert failed["message"] == "vm/db: no snapshot was cut within 2s: the pool is full"
+    cluster.peers.events.clear()
+    home.back_up("late", vms=["db"], freezeTimeout="1s")
+    wait_for(lambda: "unfreeze" in what_happened(home), "the thaw")
+    cluster.csi.snapshot_error = None
+    [item] = home.ended("Backup", "late")["items"]
+    assert (item["consistency"], "raise freezeTimeout" in item["message"]) == ("crash", True)
+    home.assert_tidy(["boot", "plain"], bases=["boot", "plain"])
+
+
+def test_movers_keep_to_the_cap_and_one_that_cannot_start_says_why(operator, tenants, cluster):
+    released = threading.Event()
+
+    def hold(pod, task, stopped):
+        if task["kind"] == "backup":
+            released.wait(240)
+
+    cluster.kubelet.pretend = pretending(cluster.api, hold)
+    operator.start("--movers-per-node", "1", "--mover-start-timeout", "1s")
+    home = tenants()
+    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    cluster.api.patch("Namespace", home.name, metadata={"labels": labels})
+    refused = home.connect().condition("Repository", "main", "Ready", "MoverFailed")
+    assert "Pod Security" in refused["message"]
+    home.delete("Repository", "main")
+
+    operator.start("--movers-per-node", "1")
+    home = tenants().connect()
+    for number in range(4):
+        home.claim(f"disk-{number}", storageClassName="hollow")
+    home.back_up("all", pvcSelector={})
+    wait_for(lambda: len(cluster.kubelet.started) == 3 and len(home.all("Move")) == 4, "two movers")
+    assert len(home.all("Job")) == 2
+    limits = cluster.kubelet.started[-1]["spec"]["containers"][0]["resources"]["limits"]
+    assert limits == {"cpu": "2", "memory": "1Gi"}
+    released.set()
+    home.ended("Backup", "all")
+    assert dict(cluster.kubelet.most_at_once) == {"node-1": 1, "node-2": 1}
