@@ -24,7 +24,8 @@ from blockhaul.fleet.hub import (
     volumes,
 )
 from blockhaul.fleet.hub.audit import Caller
-from blockhaul.fleet.hub.database import Database, Lane
+from blockhaul.fleet.hub.database import Database
+from blockhaul.fleet.hub.lanes import Lane
 from blockhaul.fleet.hub.refusals import ForbiddenError, UnavailableError
 from blockhaul.fleet.hub.workflows import Workflows
 from blockhaul.fleet.records import Identity

@@ -1,11 +1,9 @@
 """Running a function as one transaction, again if it lost a race or its connection."""
 
-import asyncio
 import logging
 import sqlite3
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import psycopg
@@ -14,7 +12,7 @@ from dbos import DBOSClient, DBOSPortableJSONSerializer
 
 from blockhaul.fleet.hub.engines import HUB_SESSION, make_engine
 from blockhaul.fleet.hub.metrics import Metrics
-from blockhaul.fleet.hub.refusals import TooManyError, UnavailableError
+from blockhaul.fleet.hub.refusals import UnavailableError
 from blockhaul.fleet.hub.settings import Settings
 from blockhaul.fleet.hub.transaction import Services, Transaction
 from blockhaul.fleet.hub.wakeups import Wakeups
@@ -37,7 +35,7 @@ class Database:
         self.settings, self.metrics = settings, metrics
         self.engine = make_engine(settings, 10, HUB_SESSION)
         self.wakeups = Wakeups()
-        self.last_fault = time.monotonic()
+        self.last_fault = self.last_overload = time.monotonic()
         client = DBOSClient(
             system_database_engine=self.engine,
             serializer=DBOSPortableJSONSerializer(),
@@ -102,26 +100,3 @@ def _is_transient(fault: BaseException) -> bool:
     return isinstance(fault, _TRANSIENT) and not isinstance(
         fault, psycopg.errors.ProgramLimitExceeded
     )
-
-
-class Lane:
-    """Threads for one kind of request, so that a slow kind does not hold up the others."""
-
-    def __init__(self, database: Database, name: str, threads: int, most_waiting: int) -> None:
-        self._database, self._room = database, most_waiting
-        self._threads = ThreadPoolExecutor(threads, name)
-
-    async def write(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
-        return await self.call(lambda: self._database.write(work, *arguments))
-
-    async def read(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
-        return await self.call(lambda: self._database.read(work, *arguments))
-
-    async def call(self, work: Callable[[], _Result]) -> _Result:
-        if not self._room:
-            raise TooManyError("the hub has too many requests waiting; try again")
-        self._room -= 1
-        try:
-            return await asyncio.wrap_future(self._threads.submit(work))
-        finally:
-            self._room += 1

@@ -9,7 +9,8 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from blockhaul.fleet.console import console_file
 from blockhaul.fleet.hub import exchange, openapi, volumes
-from blockhaul.fleet.hub.database import Database, Lane
+from blockhaul.fleet.hub.database import Database
+from blockhaul.fleet.hub.lanes import Lane
 from blockhaul.fleet.hub.refusals import RefusedError, UnavailableError
 from blockhaul.fleet.hub.upkeep import Upkeep
 from blockhaul.fleet.records import Summary

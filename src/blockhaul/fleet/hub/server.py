@@ -16,7 +16,8 @@ from aiohttp import web
 from blockhaul.fleet.hub import exchange, migrations, replicas, tokens
 from blockhaul.fleet.hub.admin_api import AdminApi
 from blockhaul.fleet.hub.columns import new_id
-from blockhaul.fleet.hub.database import FAULTS, Database, Lane
+from blockhaul.fleet.hub.database import FAULTS, Database
+from blockhaul.fleet.hub.lanes import Lane
 from blockhaul.fleet.hub.metrics import Metrics
 from blockhaul.fleet.hub.pages import Pages
 from blockhaul.fleet.hub.refusals import UnavailableError

@@ -10,7 +10,8 @@ from aiohttp import web
 from blockhaul.fleet import protocol
 from blockhaul.fleet.hub import dispatch, enrolments, exchange, inventory, reports, spokes
 from blockhaul.fleet.hub.columns import digest
-from blockhaul.fleet.hub.database import Database, Lane
+from blockhaul.fleet.hub.database import Database
+from blockhaul.fleet.hub.lanes import Lane
 from blockhaul.fleet.hub.refusals import TooLargeError
 
 _IDLE_WAIT = 55  # below the 60 s after which many proxies drop a silent connection
@@ -18,6 +19,7 @@ _PROGRESS_EVERY = 2
 _PROGRESS_POLLS_A_SECOND = 40
 _PAUSE_BEFORE_REPEATING = 0.2
 _READ_FROM_ANYONE = 16 << 10
+_WOKEN, _FRESH = 1, 2  # the ranks of polls; reports go before both
 _Shape = TypeVar("_Shape")
 
 
@@ -27,9 +29,9 @@ class SpokeApi:
         self._idle_wait = min(_IDLE_WAIT, database.settings.lost_after / 3)
         self._busy_polls = 0
         threads = 4 if database.settings.database else 1
-        self._jobs = Lane(database, "jobs", threads, most_waiting=20_000)
+        self._jobs = Lane(database, "jobs", threads, most_waiting=20_000, ranks=3)
         # A whole fleet may start at once, and jobs should not wait behind that.
-        self._arrivals = Lane(database, "arrivals", min(2, threads), most_waiting=2000)
+        self._arrivals = Lane(database, "arrivals", min(2, threads), most_waiting=1000)
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -65,15 +67,18 @@ class SpokeApi:
             self._busy_polls -= bool(poll.held)
 
     async def _answer(self, credential: str, poll: protocol.Poll) -> dispatch.Answer:
-        deadline, is_fresh = time.time() + min(poll.wait, self._wait(poll)), True
+        deadline, is_fresh = time.time() + min(poll.wait, self._idle_wait), True
         while True:
             serial = self._wakeups.serial
-            answer = await self._jobs.write(dispatch.look, credential, poll, is_fresh)
+            rank = _FRESH if is_fresh else _WOKEN
+            answer = await self._jobs.write(dispatch.look, credential, poll, is_fresh, rank=rank)
             if answer.is_news:
                 return answer
             if answer.orders:  # a spoke that ignores them must not make the two spin
                 await asyncio.sleep(_PAUSE_BEFORE_REPEATING)
                 return answer
+            if is_fresh:  # from now, so that a busy hub is asked less often
+                deadline = min(deadline, time.time() + self._wait(poll))
             until, is_fresh = min(deadline, answer.next_due or deadline), False
             woken = await self._wakeups.wait(answer.spoke, serial, until - time.time())
             if not woken and (until == deadline or time.time() < until - 0.01):

@@ -52,9 +52,9 @@ class Upkeep:
 
     def _sweep(self) -> None:
         database = self._database
-        # While the hub was down or paused, spokes could not be heard. That was not their silence.
-        listening = time.monotonic() - max(self._awake_since, database.last_fault)
-        if self.is_ready and listening > database.settings.lost_after:
+        # While the hub was down, paused or overloaded, spokes could not be heard.
+        deaf_until = max(self._awake_since, database.last_fault, database.last_overload)
+        if self.is_ready and time.monotonic() - deaf_until > database.settings.lost_after:
             while database.write(spokes.note_silence):
                 pass
         while database.write(coverage.note_missed_objectives):
