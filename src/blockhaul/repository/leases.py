@@ -17,6 +17,7 @@ from blockhaul.repository.snapshots import (
     SnapshotKey,
     SnapshotRecord,
     StoredSnapshot,
+    key_named,
     read_snapshot,
     read_stored,
     snapshot_keys,
@@ -53,6 +54,14 @@ def list_leases(repo: Repo, number: int | None = None) -> Iterator[LeaseObject]:
     for found in repo.store.list("leases/" if number is None else f"leases/{number}/"):
         if match := _NAME.fullmatch(found.name):
             yield LeaseObject(found.name, int(match[1]), match[2], bool(match[3]), found.time)
+
+
+def read_lease(repo: Repo, lease: LeaseObject) -> LeaseRecord:
+    """A fence is put where it says, by someone who may put more than the lease's writer may."""
+    record = repo.read_record(lease.name, LeaseRecord)
+    if not (key := key_named(record.snapshot)) or key.id != lease.id:
+        raise DamageError(f"{lease.name} names no snapshot of its own")
+    return record
 
 
 class Lease:

@@ -20,7 +20,8 @@ TABLE_ENTRY_SIZE = 52  # at most
 TABLE_OVERHEAD = 5 + SEAL_OVERHEAD + 4
 _MAX_TABLE_SIZE = MAX_PACK_BLOBS * TABLE_ENTRY_SIZE + TABLE_OVERHEAD
 _FIRST_TABLE_READ = 32 * KIB
-_NAME = re.compile(r"(?:data|meta)/[0-9a-f]{2}/([0-9a-f]{64})\.(0|[1-9][0-9]{0,8})")
+# In another directory, a pack's name would pass for a second generation of it.
+_NAME = re.compile(r"(?:data|meta)/([0-9a-f]{2})/(\1[0-9a-f]{62})\.(0|[1-9][0-9]{0,8})")
 
 
 class TableEntry(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -55,7 +56,7 @@ def newest_generation(store: Store, area: str, pack: PackId) -> Generation | Non
 def generations_in(listing: Iterable[ObjectInfo]) -> Iterator[tuple[PackId, Generation]]:
     for found in listing:
         if match := _NAME.fullmatch(found.name):
-            yield PackId(bytes.fromhex(match[1])), Generation(int(match[2]), *found)
+            yield PackId(bytes.fromhex(match[2])), Generation(int(match[3]), *found)
 
 
 def put_generation(repo: Repo, name: str, blobs: Iterable[tuple[TableEntry, Bytes]]) -> int | None:

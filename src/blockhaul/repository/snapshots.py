@@ -107,9 +107,14 @@ def snapshot_keys(repo: Repo, tag: str | None = None) -> Iterator[SnapshotKey]:
 def dated_keys(repo: Repo, tag: str | None = None) -> Iterator[tuple[SnapshotKey, float]]:
     """With the time at which each was written, by the store's clock."""
     for found in repo.store.list_sorted(f"snapshots/{tag}/" if tag else "snapshots/"):
-        if match := _NAME.fullmatch(found.name):
-            time = LAST_TIME - int(match[2], 16)
-            yield SnapshotKey(match[1], time, int(match[3]), match[4]), found.time
+        if key := key_named(found.name):
+            yield key, found.time
+
+
+def key_named(name: str) -> SnapshotKey | None:
+    if match := _NAME.fullmatch(name):
+        return SnapshotKey(match[1], LAST_TIME - int(match[2], 16), int(match[3]), match[4])
+    return None
 
 
 def read_snapshot(repo: Repo, key: SnapshotKey) -> StoredSnapshot | None:

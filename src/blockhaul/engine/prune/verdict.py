@@ -1,5 +1,7 @@
 """Step 3: which snapshots stay, now that no backup from before the plan can add one."""
 
+from collections import Counter
+
 from blockhaul.engine.prune.losses import describe_lost, lost_between, refusal_of
 from blockhaul.engine.prune.plan import mark_snapshots
 from blockhaul.repository.map_reader import NodeReader
@@ -27,15 +29,20 @@ def judge(
     lost = lost_between(planned, marks, {key.id for key in everything}, current)
     keys = [key for key in listed if current.counts(key.id, key.number)]
 
+    # Only a forger gives two objects one id. What the plan saw of it may be the forgery.
+    twins = {id_ for id_, count in Counter(key.id for key in everything).items() if count > 1}
+
     def goes(snapshot: str) -> bool:
         mark = marks.get(snapshot, Mark())
         is_forgotten = mark.state == "forgotten" and mark.time <= plan.forgotten_by
-        return snapshot in plan.checkpoints or (snapshot in plan.drop and is_forgotten)
+        is_spent = snapshot in plan.checkpoints and snapshot not in twins
+        return is_spent or (snapshot in plan.drop and is_forgotten)
 
     if not (damage := damage or current.damage or refusal_of(describe_lost(lost))):
         reach = reach or _marked_by(repo, plan)
         stay = {key.id for key in keys if key.id in plan.marked}
         unmarked = [key for key in keys if key.id not in stay and not goes(key.id)]
+        unmarked += [key for key in keys if key.id in stay and key.id in twins]
         try:
             mark_snapshots(repo, reach, unmarked, stay)
         except DamageError as error:

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from blockhaul.engine.prune.options import cutoff
-from blockhaul.repository.leases import LeaseRecord, list_leases
+from blockhaul.repository.leases import LeaseObject, LeaseRecord, list_leases, read_lease
 from blockhaul.repository.prunes import Look
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.reserve import with_room
-from blockhaul.repository.snapshots import Fence, snapshot_keys
+from blockhaul.repository.snapshots import Fence, SnapshotKey, snapshot_keys
 from blockhaul.runtime.errors import DamageError, ObjectMissingError
+from blockhaul.runtime.pool import Pool
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,12 @@ def end_leases(
     listed = sorted((each for each in leases if each.number < number), key=lambda each: each.time)
     last_seen = {each.id: each.time for each in listed}
     # A fence in the place of a snapshot that was committed and is lost would hide the loss.
-    ended = planned.named().union(key.id for key in snapshot_keys(repo))
+    keys = list(snapshot_keys(repo))
+    ended = planned.named().union(key.id for key in keys) - _impersonated(repo, listed, keys)
     running, damage = [], None
     for lease in (each for each in listed if not each.is_beat and each.id not in ended):
         try:
-            record = repo.read_record(lease.name, LeaseRecord)
+            record = read_lease(repo, lease)
         except ObjectMissingError:  # swept, so the verdict is there
             continue
         except DamageError as error:
@@ -52,10 +54,26 @@ def end_leases(
                 RunningBackup(name, host, datetime.fromtimestamp(last_seen[lease.id], UTC))
             )
         elif record:
-            _fence(repo, record)
+            fence(repo, record)
     return running, damage
 
 
-def _fence(repo: Repo, lease: LeaseRecord) -> None:
+def _impersonated(repo: Repo, leases: list[LeaseObject], keys: list[SnapshotKey]) -> set[str]:
+    """The backups that still run, although someone has put another object with their id."""
+    ids, names = {key.id for key in keys}, {key.object_name for key in keys}
+
+    def is_running(lease: LeaseObject) -> bool:
+        try:
+            return read_lease(repo, lease).snapshot not in names
+        except (ObjectMissingError, DamageError):
+            return False
+
+    seem_ended = [each for each in leases if not each.is_beat and each.id in ids]
+    with Pool(repo.job, repo.job.budget.fetchers, "leases") as pool:
+        answers = list(pool.map(is_running, seem_ended))
+    return {lease.id for lease, answer in zip(seem_ended, answers, strict=True) if answer}
+
+
+def fence(repo: Repo, lease: LeaseRecord) -> None:
     if with_room(repo, lambda: repo.claim(lease.snapshot, Fence())):
         repo.job.count(fenced=1)
