@@ -5,31 +5,21 @@ who may connect, or the user has said that nothing should.
 """
 
 import contextlib
-import errno
 import ipaddress
 import os
-import re
 import socket
-import stat
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from blockhaul.export.failures import cause_of
 from blockhaul.export.sockets import shut_down
-from blockhaul.runtime.buffers import KIB, allocate, part_of
-from blockhaul.runtime.errors import BlockhaulError, UsageError
-from blockhaul.runtime.text import path_text
+from blockhaul.runtime.addresses import Address, address_text, bind, parse_address, parse_networks
+from blockhaul.runtime.errors import UsageError
 
-Address = str | tuple[str, int]
-"""A unix socket's path, or a numeric host and a port."""
-
-Network = ipaddress.IPv4Network | ipaddress.IPv6Network
-
-_LONGEST_PATH = 107
 _WARNINGS_A_MINUTE = 30
 _KEEP_ALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 6}
 
@@ -70,54 +60,6 @@ class Listening:
     """Told of clients that are refused or dropped, and of requests that fail."""
 
 
-def parse_address(text: str) -> Address:
-    if not text or "\0" in text:
-        raise UsageError("the address to listen on is HOST:PORT or a socket's path")
-    if "://" in text:
-        raise UsageError(f"{text!r:.80} is a URI; give HOST:PORT or a socket's path to listen on")
-    if "/" in text or not (":" in text or text == "localhost" or re.fullmatch(r"[\d.]+", text)):
-        if len(os.fsencode(text)) > _LONGEST_PATH:
-            raise UsageError(f"a socket's path has at most {_LONGEST_PATH} bytes; shorten it")
-        return text
-    parts = re.fullmatch(r"(?:(?:\[([^]]+)\]|([^:[\]]*)):)?([0-9]{1,5})", text)
-    if not parts or int(parts[3]) > 65535:
-        raise UsageError(
-            f"cannot listen on {text!r:.80}; write HOST:PORT or [IPV6]:PORT, with a port up to "
-            "65535, or ./PATH for a socket"
-        )
-    return _resolve(parts[1] or parts[2] or "localhost"), int(parts[3])
-
-
-def _resolve(host: str) -> str:
-    if host == "localhost":
-        return "127.0.0.1"
-    try:
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        raise UsageError(f"{host!r:.80} has no address; give one of this machine's") from None
-    return str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
-
-
-def address_text(address: Address) -> str:
-    if isinstance(address, str):
-        return address
-    host, port = address
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def parse_networks(texts: Sequence[str]) -> list[Network]:
-    networks = []
-    for text in texts:
-        try:
-            networks.append(ipaddress.ip_network(text))
-        except ValueError:
-            raise UsageError(
-                f"cannot allow {text!r:.80}; give an address such as 192.0.2.7, or the first of a "
-                "network, such as 192.0.2.0/24"
-            ) from None
-    return networks
-
-
 def checked_address(listening: Listening, *, has_guard: bool, guard: str) -> Address:
     """The address, if it may be bound.
 
@@ -137,63 +79,12 @@ def checked_address(listening: Listening, *, has_guard: bool, guard: str) -> Add
     return address
 
 
-def check_free(address: Address) -> None:
-    """Find out early that it cannot be bound. No client can connect meanwhile."""
-    with _explaining(address):
-        if not isinstance(address, str):
-            with socket.socket(_family_of(address)) as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                if probe.family == socket.AF_INET6:
-                    probe.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
-                probe.bind(address)
-            return
-        os.stat(os.path.join(folder := os.path.dirname(address) or ".", "."))
-        if not os.access(folder, os.W_OK):
-            raise OSError(errno.EACCES, "")
-        if os.path.lexists(address) and not _is_abandoned(address):
-            raise OSError(errno.EADDRINUSE, "")
-
-
 def _checked_cores(cores: Collection[int]) -> frozenset[int]:
     available = os.sched_getaffinity(0)
     if missing := set(cores) - available:
         choices = ",".join(map(str, sorted(available)))
         raise UsageError(f"this process cannot run on core {min(missing)}; choose from {choices}")
     return frozenset(cores)
-
-
-class Buffers:
-    """Buffers of any size, kept for reuse up to `keep` bytes.
-
-    Taking never waits, so that a stalled connection starves no other. Each bounds what it holds.
-    """
-
-    def __init__(self, keep: int) -> None:
-        self._room = keep
-        self._free: dict[int, list[memoryview]] = {}
-        self._lock = threading.Lock()
-
-    @staticmethod
-    def cost(size: int) -> int:
-        """The memory behind a buffer of that size."""
-        return max(4 * KIB, 1 << (size - 1).bit_length())
-
-    def take(self, size: int) -> memoryview:
-        """Exactly `size` bytes, which may hold what another connection left there."""
-        whole_size = self.cost(size)
-        whole = None
-        with self._lock:
-            if free := self._free.get(whole_size):
-                whole = free.pop()
-                self._room += whole_size
-        return part_of(whole or allocate(whole_size), 0, size)
-
-    def give(self, buffer: memoryview) -> None:
-        whole = memoryview(buffer.obj)
-        with self._lock:
-            if len(whole) <= self._room:
-                self._room -= len(whole)
-                self._free.setdefault(len(whole), []).append(whole)
 
 
 class _Rationed:
@@ -241,7 +132,7 @@ class Listener(Server):
         self.warn_of_disk = _Rationed(listening.warn)  # or noisy clients could hide a failing disk
         self._lock = threading.Lock()
         self._closing = threading.Event()
-        self._socket = _bind(address)
+        self._socket = bind(address)
         self._file: tuple[str, os.stat_result] | None = None
         if isinstance(address, str):
             self._file = os.path.abspath(address), os.lstat(address)
@@ -322,46 +213,3 @@ class Listener(Server):
             with self._lock:
                 del self._clients[client]
                 client.close()
-
-
-@contextlib.contextmanager
-def _explaining(address: Address) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno else error
-        where = path_text(address_text(address))
-        raise BlockhaulError(f"cannot listen on {where}: {cause}; choose another address") from None
-
-
-def _family_of(address: tuple[str, int]) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-
-
-def _bind(address: Address) -> socket.socket:
-    with _explaining(address):
-        if isinstance(address, str):
-            return _bind_path(address)
-        return socket.create_server(address, family=_family_of(address), backlog=socket.SOMAXCONN)
-
-
-def _bind_path(path: str) -> socket.socket:
-    if _is_abandoned(path):
-        os.unlink(path)
-    with contextlib.ExitStack() as stack:
-        listener = stack.enter_context(socket.socket(socket.AF_UNIX))
-        os.fchmod(listener.fileno(), 0o600)  # the file is made with this mode
-        listener.bind(path)
-        listener.listen(socket.SOMAXCONN)
-        stack.pop_all()
-    return listener
-
-
-def _is_abandoned(path: str) -> bool:
-    """Whether it is the socket of a server that was killed."""
-    with contextlib.suppress(FileNotFoundError):
-        if stat.S_ISSOCK(os.lstat(path).st_mode):
-            # A datagram socket learns whether one is bound there, and is no client of it.
-            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-                return probe.connect_ex(path) == errno.ECONNREFUSED
-    return False

@@ -12,7 +12,7 @@ from tests.export.nbd.rig import Rig
 @pytest.fixture(autouse=True)
 def withheld(monkeypatch):
     """The addresses that would have been bound. If the rule breaks, still none of them is."""
-    addresses, bind = [], listening._bind
+    addresses, bind = [], listening.bind
 
     def bind_loopback(address):
         if isinstance(address, str) or ipaddress.ip_address(address[0]).is_loopback:
@@ -20,7 +20,7 @@ def withheld(monkeypatch):
         addresses.append(address)
         return bind(("127.0.0.1", 0))
 
-    monkeypatch.setattr(listening, "_bind", bind_loopback)
+    monkeypatch.setattr(listening, "bind", bind_loopback)
     return addresses
 
 

@@ -13,8 +13,9 @@ from typing import NamedTuple
 from uuid import UUID
 
 from blockhaul.export.disk import Disk
-from blockhaul.export.listening import Listening, parse_address
+from blockhaul.export.listening import Listening
 from blockhaul.export.nbd import NbdServer
+from blockhaul.runtime.addresses import parse_address
 from tests.support.volumes import SparseVolume
 
 READ, WRITE, DISCONNECT, FLUSH, TRIM, CACHE, ZERO, STATUS = range(8)

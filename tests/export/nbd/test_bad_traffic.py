@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from blockhaul.export.listening import Buffers
 from blockhaul.export.nbd.workers import MAX_BYTES, MAX_REQUESTS, MAX_THREADS
+from blockhaul.export.request_buffers import Buffers
 from blockhaul.runtime.buffers import GIB, KIB, MIB
 from tests.export.nbd.rig import (
     GO,

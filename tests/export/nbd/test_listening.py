@@ -7,14 +7,9 @@ from pathlib import Path
 import pytest
 
 from blockhaul import BlockhaulError, UsageError
-from blockhaul.export.listening import (
-    Buffers,
-    Listener,
-    Listening,
-    check_free,
-    checked_address,
-    parse_address,
-)
+from blockhaul.export.listening import Listener, Listening, checked_address
+from blockhaul.export.request_buffers import Buffers
+from blockhaul.runtime.addresses import check_free, parse_address
 from blockhaul.runtime.buffers import KIB, address_of
 from tests.export.nbd.rig import FLUSH, READ, Gate, MemoryDisk, until
 

@@ -7,7 +7,7 @@ import struct
 
 import pytest
 
-from blockhaul.export.listening import Buffers
+from blockhaul.export.request_buffers import Buffers
 from blockhaul.runtime.buffers import KIB, MIB
 from blockhaul.wire.nvme.inbound import Inbound
 from blockhaul.wire.nvme.pdus import ProtocolError

@@ -22,9 +22,10 @@ from blockhaul.cli.documents import Document
 from blockhaul.cli.output import print_json, print_lines, say
 from blockhaul.cli.progress import Reporter
 from blockhaul.cli.statuses import DONE, INTERRUPTED
-from blockhaul.export.listening import check_free, checked_address
+from blockhaul.export.listening import checked_address
 from blockhaul.export.nvme import NamespaceEntry, SubsystemEntry, read_layout
 from blockhaul.export.nvme.subsystems import BLOCK_SIZES, check_nqn
+from blockhaul.runtime.addresses import check_free
 
 _Served = tuple[Document, list[str]]
 

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 
 from blockhaul.export.disk import Disk
 from blockhaul.export.failures import failure_text, is_full
-from blockhaul.export.listening import Buffers
 from blockhaul.export.nbd.stream import Stream
 from blockhaul.export.nbd.workers import Workers
+from blockhaul.export.request_buffers import Buffers
 from blockhaul.runtime.buffers import KIB, MIB, fill_zeros
 from blockhaul.runtime.errors import BlockhaulError
 from blockhaul.wire import nbd_requests as replies

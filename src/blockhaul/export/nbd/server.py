@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from urllib.parse import quote
 
 from blockhaul.export.disk import Disk
-from blockhaul.export.listening import Address, Buffers, Listener, Listening, Server, address_text
+from blockhaul.export.listening import Listener, Listening, Server
 from blockhaul.export.nbd.connection import Connection
 from blockhaul.export.nbd.stream import Stream
+from blockhaul.export.request_buffers import Buffers
+from blockhaul.runtime.addresses import Address, address_text
 from blockhaul.runtime.buffers import MIB
 from blockhaul.runtime.errors import UsageError
 from blockhaul.wire import nbd

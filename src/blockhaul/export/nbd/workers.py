@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from blockhaul.export.listening import Buffers
+from blockhaul.export.request_buffers import Buffers
 from blockhaul.runtime.buffers import MIB
 from blockhaul.wire.nbd import Request
 

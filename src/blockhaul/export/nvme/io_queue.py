@@ -15,11 +15,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from blockhaul.export.failures import failure_text
-from blockhaul.export.listening import Buffers
 from blockhaul.export.nvme import block_commands
 from blockhaul.export.nvme.block_commands import READ, WRITE, Access
 from blockhaul.export.nvme.controllers import Controller
 from blockhaul.export.nvme.queue_pair import QueuePair, Request
+from blockhaul.export.request_buffers import Buffers
 from blockhaul.runtime.buffers import MIB
 from blockhaul.runtime.errors import AtomicLimitError
 from blockhaul.wire.nvme.commands import (

@@ -6,13 +6,15 @@ import socket
 import time
 from collections.abc import Sequence
 
-from blockhaul.export.listening import Buffers, Listener, Listening, Server, parse_address
+from blockhaul.export.listening import Listener, Listening, Server
 from blockhaul.export.nvme.admin_queue import AdminQueue
 from blockhaul.export.nvme.controllers import Controller, Controllers
 from blockhaul.export.nvme.io_queue import IoQueue
 from blockhaul.export.nvme.link import Link
 from blockhaul.export.nvme.queue_pair import QueuePair, Request
 from blockhaul.export.nvme.subsystems import Subsystem, check_subsystems
+from blockhaul.export.request_buffers import Buffers
+from blockhaul.runtime.addresses import parse_address
 from blockhaul.runtime.buffers import MIB
 from blockhaul.runtime.errors import UsageError
 from blockhaul.wire.nvme import commands, pages
