@@ -302,6 +302,21 @@ async def test_a_replica_that_fails_is_left_for_another(stage):
             assert (await stage.hub.carry_out("a", TASK)).state == "succeeded"
 
 
+def test_a_hub_that_is_slow_is_waited_for_longer_each_time():
+    waits = []
+
+    class Slow(HubLink):
+        async def exchange(self, url, bearer, body, seconds):
+            waits.append(seconds)
+            if seconds < 4 * QUICK.reply:
+                raise TimeoutError
+            return 204, b""
+
+    link = Slow(None, ["unused"], "c" * 32, QUICK, print)
+    asyncio.run(link.send_inventory(Inventory("session")))
+    assert waits == [QUICK.reply, 2 * QUICK.reply, 4 * QUICK.reply]
+
+
 @scene
 async def test_the_inventory_is_sent_again_when_it_changes(stage):
     async with stage.spoke():

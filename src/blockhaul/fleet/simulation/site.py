@@ -81,9 +81,11 @@ class _FaultyLink(HubLink):
         self._ledger = world.ledger
         self.back_at = 0.0
 
-    async def exchange(self, url: str, bearer: str, body: bytes, wait: float) -> tuple[int, bytes]:
+    async def exchange(
+        self, url: str, bearer: str, body: bytes, seconds: float
+    ) -> tuple[int, bytes]:
         self._refuse_if_offline()
-        reply = await super().exchange(url, bearer, body, wait)
+        reply = await super().exchange(url, bearer, body, seconds)
         self._refuse_if_offline()  # the hub has acted, and its reply is lost
         return reply
 

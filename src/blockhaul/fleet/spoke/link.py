@@ -5,7 +5,7 @@ import ipaddress
 import random
 import secrets
 import ssl
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -19,12 +19,24 @@ from blockhaul.fleet.protocol import Enrolled, Inventory, Orders, Poll, Receipt,
 from blockhaul.runtime.errors import BlockhaulError, UsageError
 from blockhaul.runtime.text import path_text
 
+_MOST_PATIENCE = 16  # times that of a first try
+_ACTIONS = {
+    protocol.ENROL: "enrol",
+    protocol.INVENTORY: "send the inventory",
+    protocol.POLL: "ask for orders",
+    protocol.REPORT: "report",
+}
+
 _Reply = TypeVar("_Reply")
 Say = Callable[[str], None]
 
 
 class UnavailableError(BlockhaulError):
     """The hub did not take the request, and may later."""
+
+
+class _LateError(UnavailableError):
+    pass
 
 
 class ShutOutError(BlockhaulError):
@@ -66,35 +78,28 @@ class HubLink:
     async def enrol(self, token: str, name: str) -> Enrolled:
         """Save the credential first: with it, the token works again after a lost reply."""
         message = protocol.Enrol(self._credential, name)
-        return await self._until_answered(
-            "enrol", lambda: self._ask(protocol.ENROL, message, Enrolled, bearer=token)
-        )
+        return await self._until_answered(protocol.ENROL, lambda: message, Enrolled, token)
 
     async def send_inventory(self, inventory: Inventory) -> None:
-        await self._until_answered(
-            "send the inventory", lambda: self._ask(protocol.INVENTORY, inventory, type(None))
-        )
+        await self._until_answered(protocol.INVENTORY, lambda: inventory, type(None))
 
     async def poll(self, state: Callable[[], Poll]) -> Orders:
         """`state` is asked anew for each try."""
-
-        def once() -> Awaitable[Orders]:
-            poll = state()
-            return self._ask(protocol.POLL, poll, Orders, wait=poll.wait)
-
-        return await self._until_answered("ask for orders", once)
+        return await self._until_answered(protocol.POLL, state, Orders)
 
     async def report(self, report: Report) -> None:
-        await self._until_answered("report", lambda: self._ask(protocol.REPORT, report, Receipt))
+        await self._until_answered(protocol.REPORT, lambda: report, Receipt)
 
-    async def exchange(self, url: str, bearer: str, body: bytes, wait: float) -> tuple[int, bytes]:
+    async def exchange(
+        self, url: str, bearer: str, body: bytes, seconds: float
+    ) -> tuple[int, bytes]:
         """One POST. Raises OSError or aiohttp's ClientError."""
         async with self._session.post(
             url,
             data=body,
             headers={"Authorization": f"Bearer {bearer}", "Content-Type": "application/json"},
             allow_redirects=False,
-            timeout=aiohttp.ClientTimeout(wait + self._timing.reply, connect=self._timing.reply),
+            timeout=aiohttp.ClientTimeout(seconds, connect=self._timing.reply),
         ) as response:
             content = bytearray()
             while chunk := await response.content.readany():
@@ -103,13 +108,17 @@ class HubLink:
                     raise aiohttp.ClientPayloadError("its reply is too large")
             return response.status, bytes(content)
 
-    async def _until_answered(self, action: str, ask: Callable[[], Awaitable[_Reply]]) -> _Reply:
-        backoff = self._timing.first_backoff
+    async def _until_answered(
+        self, route: str, message: Callable[[], object], shape: type[_Reply], bearer: str = ""
+    ) -> _Reply:
+        action, backoff, patience = _ACTIONS[route], self._timing.first_backoff, self._timing.reply
         while True:
             replica = self._replica
             try:
-                reply = await ask()
+                reply = await self._ask(route, message(), shape, patience, bearer)
             except UnavailableError as error:
+                if isinstance(error, _LateError):  # or a hub with a long queue would answer no one
+                    patience = min(2 * patience, _MOST_PATIENCE * self._timing.reply)
                 self._replica = (replica + 1) % len(self._urls)
                 if self._troubles.get(key := f"{action} {replica}") != str(error):
                     self._troubles[key] = str(error)
@@ -125,20 +134,22 @@ class HubLink:
                 return reply
 
     async def _ask(
-        self, route: str, message: object, shape: type[_Reply], wait: float = 0, bearer: str = ""
+        self, route: str, message: object, shape: type[_Reply], patience: float, bearer: str
     ) -> _Reply:
         url, body = self._urls[self._replica] + route, msgspec.json.encode(message)
+        seconds = patience + (message.wait if isinstance(message, Poll) else 0)
         try:
-            status, content = await self.exchange(url, bearer or self._credential, body, wait)
+            status, content = await self.exchange(url, bearer or self._credential, body, seconds)
         except aiohttp.ClientConnectorCertificateError as error:
             reason = getattr(error.certificate_error, "verify_message", error.certificate_error)
             problem = f"its certificate is not trusted ({reason}); check ca-file and the hub's name"
             # Whoever enrols is watching. Later, the hub may be between two certificates.
             kind = ShutOutError if route == protocol.ENROL else UnavailableError
             raise kind(f"the hub was reached, but {problem}") from None
+        except TimeoutError:
+            raise _LateError("no reply came in time; trying again") from None
         except (OSError, aiohttp.ClientError) as error:
-            cause = "no reply came in time" if isinstance(error, TimeoutError) else _cause(error)
-            raise UnavailableError(f"{cause}; trying again") from None
+            raise UnavailableError(f"{_cause(error)}; trying again") from None
         try:
             if 200 <= status < 300:
                 return msgspec.json.decode(content or b"null", type=shape)
