@@ -52,6 +52,7 @@ COMMANDS = {
     "spoke": ("run a hub's jobs on this machine", "--config spoke.toml --token-file token"),
     "simulate": ("try a hub with simulated spokes", "--spokes 1000 --jobs 10000"),
     "operator": ("back up a Kubernetes cluster's PVCs and VMs", "--mover-image blockhaul:1"),
+    "completion": ("print a script that completes commands in a shell", "bash > blockhaul.bash"),
     "key add": ("add a password or key file", "--write-only --new-key-file agent.key"),
     "key list": ("list the keys", "--json"),
     "key passwd": ("replace the secret in use", "--new-password-file new.txt"),
@@ -97,6 +98,9 @@ def add_options(parser: ArgumentParser, command: str) -> None:
             return
         case "operator":
             add_operator_options(parser)
+            return
+        case "completion":
+            add("shell", choices=("bash", "zsh", "fish"), help="the shell that will read it")
             return
         case "init":
             add("--block-size", type=parse_size, metavar="SIZE", help="16K to 4M (default 256K)")
