@@ -119,7 +119,7 @@ class Kubelet(Controller):
         while not run.stopped.is_set():
             try:
                 return run.container.run(on_start)
-            except NotYetError as error:
+            except (NotYetError, ApiError) as error:  # as in a namespace that is being deleted
                 waiting = {"reason": "CreateContainerConfigError", "message": str(error)}
                 self._report(pod, "Pending", {"waiting": waiting})
                 run.stopped.wait(0.5)
