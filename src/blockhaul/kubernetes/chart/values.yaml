@@ -15,7 +15,7 @@ operator:
   replicas: 2 # one leads
   clusterName: ""
   hooks: true # false withholds the right to exec in pods
-  spokeSecret: "" # a Secret with spoke.toml, to enrol with a hub
+  spokeSecret: "" # a Secret with spoke.toml and its files, to enrol with a hub
   movers:
     perNode: 2
     max: 32
@@ -33,6 +33,26 @@ operator:
   nodeSelector: {}
   tolerations: []
 
+hub:
+  enabled: false
+  replicas: 1 # more need `database`
+  database: "" # postgresql://USER@HOST/DATABASE; without it, SQLite on a PVC
+  databaseSecret: "" # a Secret with `password`
+  storage: {size: 10Gi, className: ""} # of that PVC
+  adminSecret: "" # a Secret with `token`, the first admin's
+  webhookSecret: "" # a Secret with `url`
+  tlsSecret: "" # a Secret of type kubernetes.io/tls, or else:
+  insecure: false # plain HTTP, behind something that ends TLS
+  service: {type: ClusterIP, port: 8420, annotations: {}}
+  resources:
+    requests: {cpu: 200m, memory: 200Mi}
+    limits: {memory: 512Mi}
+  extraArgs: []
+  env: []
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+
 gateway:
   enabled: false
   replicas: 2
@@ -43,12 +63,11 @@ gateway:
   tlsSecret: "" # a Secret of type kubernetes.io/tls, or else:
   insecure: false # plain HTTP
   bucket: backups
-  processes: 1
-  memory: 256M # of buffers, for each process; give the pod twice their sum
+  processes: 1 # give the pod 1Gi for each
   service: {type: ClusterIP, port: 9000, annotations: {}}
   resources:
     requests: {cpu: 500m, memory: 512Mi}
-    limits: {memory: 512Mi}
+    limits: {memory: 1Gi}
   extraArgs: []
   env: []
   podAnnotations: {}

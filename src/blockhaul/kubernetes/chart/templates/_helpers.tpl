@@ -4,7 +4,10 @@
 {{- end -}}
 {{- end -}}
 
-{{/* The rest take a part: (dict "root" $ "name" "hub" "values" .Values.hub "metricsPort" 9877) */}}
+{{/*
+The rest take a part: a dict of "root", its "name", its "values", and its "probes". Those are
+the "port" and "scheme" of /metrics, and the paths "live" and "ready" there.
+*/}}
 
 {{- define "blockhaul.name" -}}
 {{- $release := .root.Release.Name -}}
@@ -45,7 +48,7 @@ spec:
       labels:
         {{- include "blockhaul.selector" . | nindent 8 }}
       annotations:
-        {{- $scrape := dict "prometheus.io/scrape" "true" "prometheus.io/port" (toString .metricsPort) }}
+        {{- $scrape := dict "prometheus.io/scrape" "true" "prometheus.io/port" (toString .probes.port) "prometheus.io/scheme" (lower .probes.scheme) }}
         {{- merge (dict) .values.podAnnotations $scrape | toYaml | nindent 8 }}
     spec:
       enableServiceLinks: false # or a Service named blockhaul-… would set BLOCKHAUL_ variables
@@ -71,7 +74,7 @@ spec:
         {{- end }}
 {{- end -}}
 
-{{/* What every container has. The part also gives "probes": a port, and the paths live and ready. */}}
+{{/* What every container has. */}}
 {{- define "blockhaul.container" -}}
 name: {{ .name }}
 image: {{ include "blockhaul.image" .root | quote }}
@@ -85,15 +88,15 @@ securityContext:
 terminationMessagePolicy: FallbackToLogsOnError
 {{- with .probes }}
 startupProbe:
-  httpGet: {path: {{ .live }}, port: {{ .port }}}
+  httpGet: {path: {{ .live }}, port: {{ .port }}, scheme: {{ .scheme }}}
   periodSeconds: 2
   failureThreshold: 150
 livenessProbe:
-  httpGet: {path: {{ .live }}, port: {{ .port }}}
+  httpGet: {path: {{ .live }}, port: {{ .port }}, scheme: {{ .scheme }}}
   timeoutSeconds: 5
   failureThreshold: 6
 readinessProbe:
-  httpGet: {path: {{ .ready }}, port: {{ .port }}}
+  httpGet: {path: {{ .ready }}, port: {{ .port }}, scheme: {{ .scheme }}}
   periodSeconds: 5
   timeoutSeconds: 5
 {{- end }}
@@ -125,7 +128,11 @@ spec:
     matchLabels:
       {{- include "blockhaul.selector" . | nindent 6 }}
   podMetricsEndpoints:
-    - port: metrics
+    - port: {{ eq .name "hub" | ternary "hub" "metrics" }}
+      {{- if eq .probes.scheme "HTTPS" }}
+      scheme: https
+      tlsConfig: {insecureSkipVerify: true} # no certificate names a pod's address
+      {{- end }}
 {{- end }}
 {{- with .values.service }}
 ---

@@ -7,8 +7,8 @@
 {{- fail "set either gateway.tlsSecret, or gateway.insecure=true for plain HTTP" }}
 {{- end }}
 {{- $tenants := required "name a Secret that holds tenants.toml in gateway.tenantsSecret" $values.tenantsSecret }}
-{{- $probes := dict "port" "metrics" "live" "/-/live" "ready" "/-/ready" }}
-{{- $part := dict "root" $ "name" "gateway" "values" $values "metricsPort" 9877 "probes" $probes }}
+{{- $probes := dict "port" 9877 "scheme" "HTTP" "live" "/-/live" "ready" "/-/ready" }}
+{{- $part := dict "root" $ "name" "gateway" "values" $values "probes" $probes }}
 {{- /* A lone replica's PVC may not be attached to two nodes. */}}
 {{- $_ := set $part "recreate" (and $values.claim (eq (int $values.replicas) 1)) }}
 {{ include "blockhaul.deployment" $part }}
@@ -23,7 +23,6 @@
             - --metrics-listen=0.0.0.0:9877
             - {{ print "--bucket=" $values.bucket | quote }}
             - --processes={{ $values.processes }}
-            - {{ print "--memory=" $values.memory | quote }}
             - --drain-delay=5s
             - --drain-timeout=25s
             {{- if $values.tlsSecret }}

@@ -1,7 +1,7 @@
 {{- if .Values.operator.enabled }}
 {{- $values := .Values.operator }}
-{{- $probes := dict "port" "metrics" "live" "/healthz" "ready" "/readyz" }}
-{{- $part := dict "root" $ "name" "operator" "values" $values "metricsPort" 8080 "probes" $probes }}
+{{- $probes := dict "port" 8080 "scheme" "HTTP" "live" "/healthz" "ready" "/readyz" }}
+{{- $part := dict "root" $ "name" "operator" "values" $values "probes" $probes }}
 {{ include "blockhaul.deployment" $part }}
       serviceAccountName: blockhaul-operator
       containers:
