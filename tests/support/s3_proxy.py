@@ -81,8 +81,10 @@ class Request:
         self._upstream.request(self.method, self._origin_form, self.body, self.headers)
         response = self._upstream.getresponse()
         headers = {name.lower(): value for name, value in response.getheaders()}
-        for name in ("connection", "content-length", "transfer-encoding"):
+        for name in ("connection", "transfer-encoding"):
             headers.pop(name, None)
+        if self.method != "HEAD":  # where it is the object's size
+            headers.pop("content-length", None)
         return Reply(response.status, headers, response.read())
 
 

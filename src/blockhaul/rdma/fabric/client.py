@@ -30,7 +30,7 @@ class FabricTransport(Transport):
     def __init__(self, name: str, local: Address | None) -> None:
         self.name = name
         self._provider = Provider(FABRIC_PROVIDERS[name], local)
-        self._pool = Pool(_MOST_AT_ONCE)
+        self._pool = Pool(_MOST_AT_ONCE, _MOST_AT_ONCE)
         with self._pool.borrow(self._new_endpoint):
             pass  # what cannot be opened fails here
 

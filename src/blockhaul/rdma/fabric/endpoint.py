@@ -22,6 +22,7 @@ _PIECE = MIB  # a transfer has stalled if no piece of it ends
 _IN_FLIGHT = 8
 _QUEUE = 64
 _LONGEST_NAME = 192
+_NET_BECAME_TCP = 1 << 16 | 18
 _SPINS = 50  # polls of shared memory before the first sleep
 
 
@@ -30,6 +31,8 @@ class Provider:
 
     def __init__(self, wanted: str, local: Address | None) -> None:
         lib = load()
+        if wanted == "tcp" and lib.fi_version() < _NET_BECAME_TCP:
+            wanted = "net"  # the older `tcp` crashes if a read is cut short
         self.is_shared_memory = wanted == "shm"
         hints, found = lib.fi_dupinfo(ffi.NULL), ffi.new("struct fi_info **")
         hints.caps = lib.FI_RMA | lib.FI_READ | lib.FI_WRITE
@@ -97,20 +100,20 @@ class Endpoint:
         self, token: FabricToken, buffer: Bytes, offset: int, timeout: float, *, pull: bool
     ) -> None:
         """Read or write another endpoint's window, from `offset` in it."""
-        lib, rma = self._lib, self._endpoint.rma
-        access, post = (lib.FI_READ, rma.read) if pull else (lib.FI_WRITE, rma.write)
+        lib = self._lib
+        access = lib.FI_READ if pull else lib.FI_WRITE
         with self._registered(buffer, access, writable=pull) as (memory, region):
             peer, size = self._peer(token.endpoint), len(memory)
             posted = pending = 0
             deadline = time.monotonic() + timeout
             while posted < size or pending:
                 if posted < size and pending < _IN_FLIGHT:
-                    local = memory + posted, min(_PIECE, size - posted), region.mem_desc
-                    remote = peer, token.base + offset + posted, token.key
-                    result = post(self._endpoint, *local, *remote, ffi.NULL)
+                    length = min(_PIECE, size - posted)
+                    there = token.base + offset + posted, length, token.key
+                    result = self._post(memory + posted, region, peer, there, pull=pull)
                     if result != -lib.FI_EAGAIN:  # as it is until the two have connected
                         check(result, "start the transfer")
-                        posted, pending = posted + local[1], pending + 1
+                        posted, pending = posted + length, pending + 1
                         continue
                 if ended := self._poll(50 if pending else 1):
                     pending, deadline = pending - ended, time.monotonic() + timeout
@@ -174,6 +177,19 @@ class Endpoint:
                 self.close()
                 raise
             _close(made[0])
+
+    def _post(
+        self, here: Any, region: Any, peer: int, there: tuple[int, int, int], *, pull: bool
+    ) -> int:
+        lib, rma = self._lib, self._endpoint.rma
+        local = ffi.new("struct iovec *", (here, there[1]))
+        remote, owners = ffi.new("struct fi_rma_iov *", there), ffi.new("void **", region.mem_desc)
+        message = ffi.new("struct fi_msg_rma *", (local, owners, 1, peer, remote, 1))
+        if pull:
+            return int(rma.readmsg(self._endpoint, message, lib.FI_COMPLETION))
+        # Said with each write, since `net` ignores the default and would end one as it is sent.
+        flags = lib.FI_COMPLETION | lib.FI_DELIVERY_COMPLETE
+        return int(rma.writemsg(self._endpoint, message, flags))
 
     def _peer(self, name: bytes) -> int:
         if name not in self.peers:

@@ -21,6 +21,7 @@ CONSTANTS = {
     "FI_TRANSMIT": 1 << 11,
     "FI_REMOTE_READ": 1 << 12,
     "FI_REMOTE_WRITE": 1 << 13,
+    "FI_COMPLETION": 1 << 24,
     "FI_DELIVERY_COMPLETE": 1 << 28,
     "FI_SOURCE": 1 << 57,
     "FI_MR_LOCAL": 1 << 2,
@@ -63,7 +64,11 @@ struct fi_cq_err_entry { void *op_context; uint64_t flags; size_t len; void *buf
     uint64_t data, tag; size_t olen; int err, prov_errno; void *err_data; size_t err_data_size;
     uint64_t _room[8]; };
 typedef int (*opener)(void *, void *, void *, void *);
-typedef ssize_t (*mover)(void *, void *, size_t, void *, uint64_t, uint64_t, uint64_t, void *);
+struct iovec { void *iov_base; size_t iov_len; };
+struct fi_rma_iov { uint64_t addr; size_t len; uint64_t key; };
+struct fi_msg_rma { struct iovec *msg_iov; void **desc; size_t iov_count; uint64_t addr;
+    struct fi_rma_iov *rma_iov; size_t rma_iov_count; void *context; uint64_t data; };
+typedef ssize_t (*mover)(void *, struct fi_msg_rma *, uint64_t);
 struct fi_ops_fabric { size_t size; opener domain; };
 struct fid_fabric { struct fid fid; struct fi_ops_fabric *ops; };
 struct fi_ops_domain { size_t size; opener av_open, cq_open, endpoint; };
@@ -79,9 +84,11 @@ struct fi_ops_cq { size_t size; ssize_t (*read)(void *, void *, size_t); void *r
     int (*signal)(void *); };
 struct fid_cq { struct fid fid; struct fi_ops_cq *ops; };
 struct fi_ops_cm { size_t size; void *setname; int (*getname)(void *, void *, size_t *); };
-struct fi_ops_rma { size_t size; mover read; void *readv, *readmsg; mover write; };
+struct fi_ops_rma { size_t size; void *read, *readv; mover readmsg;
+    void *write, *writev; mover writemsg; };
 struct fid_ep { struct fid fid; void *ops; struct fi_ops_cm *cm; void *msg;
     struct fi_ops_rma *rma; };
+uint32_t fi_version(void);
 int fi_getinfo(uint32_t, const char *, const char *, uint64_t, void *, struct fi_info **);
 struct fi_info *fi_dupinfo(void *);
 void fi_freeinfo(void *);

@@ -11,14 +11,17 @@ _Idle = list[tuple[Hashable, Endpoint]]
 
 
 class Pool:
-    """At most `size` are open. Each only ever serves one party, and so is connected to no other."""
+    """At most `size` are open. Each only ever serves one party, and so is connected to no other.
 
-    def __init__(self, size: int) -> None:
+    A party uses at most `share` at once, so that one which stalls does not hold up the rest.
+    """
+
+    def __init__(self, size: int, share: int) -> None:
         self._size = size
-        self._permits = threading.Semaphore(size)
-        self._lock = threading.Lock()
+        self._share = share
+        self._changed = threading.Condition()
         self._idle: _Idle = []  # the longest idle first
-        self._busy = 0
+        self._users: list[Hashable] = []
         self._closings = 0
         weakref.finalize(self, _close_all, self._idle)  # shm would leave its files behind
 
@@ -27,28 +30,31 @@ class Pool:
         self, make: Callable[[], Endpoint], party: Hashable = None, peer: bytes | None = None
     ) -> Iterator[Endpoint]:
         """One that is connected to `peer`, if there is one."""
-        with self._permits:
-            with self._lock:
-                closings, endpoint = self._closings, self._take(party, peer)
-                self._busy += 1
-                unwanted = [self._idle.pop(0)] if self._busy + len(self._idle) > self._size else []
-            try:
-                _close_all(unwanted)
-                endpoint = endpoint or make()
-                yield endpoint
-            finally:
-                with self._lock:
-                    self._busy -= 1
-                    fit = endpoint and endpoint.is_open and len(endpoint.peers) < MOST_PEERS
-                    if endpoint and fit and closings == self._closings:
-                        self._idle.append((party, endpoint))
-                        endpoint = None
-                if endpoint:
-                    endpoint.close()
+        with self._changed:
+            while len(self._users) == self._size or self._users.count(party) == self._share:
+                self._changed.wait()
+            closings, endpoint = self._closings, self._take(party, peer)
+            self._users.append(party)
+            is_over = len(self._users) + len(self._idle) > self._size
+            unwanted = [self._idle.pop(0)] if is_over else []
+        try:
+            _close_all(unwanted)
+            endpoint = endpoint or make()
+            yield endpoint
+        finally:
+            with self._changed:
+                self._users.remove(party)
+                self._changed.notify_all()
+                is_fit = endpoint and endpoint.is_open and len(endpoint.peers) < MOST_PEERS
+                if endpoint and is_fit and closings == self._closings:
+                    self._idle.append((party, endpoint))
+                    endpoint = None
+            if endpoint:
+                endpoint.close()
 
     def close(self) -> None:
         """Those in use are closed when they come back."""
-        with self._lock:
+        with self._changed:
             self._closings += 1
             _close_all(self._idle)
 

@@ -28,7 +28,7 @@ class FabricServer:
         self._local = local
         self._timeout = timeout
         self._provider = Provider(FABRIC_PROVIDERS[name], local)
-        self._pool = Pool(_MOST_AT_ONCE)
+        self._pool = Pool(_MOST_AT_ONCE, _MOST_AT_ONCE // 2)
 
     def takes(self, provider: str) -> bool:
         return provider == self._provider.name
