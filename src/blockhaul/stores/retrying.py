@@ -1,10 +1,10 @@
 """The one retry policy: exponential backoff with jitter, until a deadline."""
 
-import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from blockhaul.runtime.backoff import pauses
 from blockhaul.runtime.errors import (
     StoreError,
     ThrottledError,
@@ -54,7 +54,7 @@ class RetryingStore(StoreWrapper):
 
     def _send(self, verb: str, name: str, request: Callable[[], Reply]) -> Reply:
         first_failure: float | None = None
-        pause = _FIRST_PAUSE
+        pause = pauses(_FIRST_PAUSE, _LONGEST_PAUSE)
         while True:
             self._job.check()
             try:
@@ -62,9 +62,8 @@ class RetryingStore(StoreWrapper):
             except TransientStoreError as error:
                 now = self._clock()
                 first_failure = now if first_failure is None else first_failure
-                self._back_off(error, now - first_failure, pause)
+                self._back_off(error, now - first_failure, next(pause))
                 self._note_retry(verb, error)
-                pause = min(2 * pause, _LONGEST_PAUSE)
             else:
                 self._reached = True
                 return reply
@@ -82,7 +81,7 @@ class RetryingStore(StoreWrapper):
             self._next_warning = self._clock() + _WARNING_INTERVAL
             self._job.warn(f"{error}; retrying for up to {patience - failing_for:.0f} s")
         with self._job.measure("backoff"):
-            self._job.sleep(min(random.uniform(pause / 2, pause), patience - failing_for))
+            self._job.sleep(min(pause, patience - failing_for))
 
     def _note_retry(self, verb: str, error: TransientStoreError) -> None:
         reason = next((text for kind, text in _REASONS if isinstance(error, kind)), "fault")

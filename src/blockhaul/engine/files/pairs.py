@@ -10,9 +10,9 @@ Other = TypeVar("Other", Entry, Item)
 
 
 def paired(
-    entries: Iterable[Entry], others: Iterable[Other]
+    entries: Iterable[Entry], others: Iterable[Other], *, to_the_end: bool = True
 ) -> Iterator[tuple[Entry | None, Other | None]]:
-    """Each path once, in order."""
+    """Each path once, in order. Unless `to_the_end`, entries past the last other stay unread."""
     rest = iter(entries)
     entry = next(rest, None)
     for other in others:
@@ -24,6 +24,6 @@ def paired(
             entry = next(rest, None)
         else:
             yield None, other
-    while entry:
+    while entry and to_the_end:
         yield entry, None
         entry = next(rest, None)

@@ -9,6 +9,7 @@ from itertools import islice
 
 from blockhaul.engine.backup_run import Run
 from blockhaul.engine.files.old_chunks import OldChunks
+from blockhaul.engine.files.pairs import paired
 from blockhaul.engine.files.tasks import Batch, Begin, End, Part, Task, entry_of
 from blockhaul.repository.blobs import Ref
 from blockhaul.repository.chunker import Chunker, seed_of
@@ -17,7 +18,7 @@ from blockhaul.repository.listings import Chunk, Entry
 from blockhaul.runtime.budget import READ_SIZE
 from blockhaul.runtime.buffers import part_of
 from blockhaul.runtime.stopwatch import Stopwatch
-from blockhaul.trees.base import Content, Item, Reading, Tree, UnreadableError, sort_key
+from blockhaul.trees.base import Content, Item, Reading, Tree, UnreadableError
 from blockhaul.volumes.throttled import ThrottledContent
 
 _MOST_FILES = 256
@@ -39,7 +40,10 @@ class Planner:
 
     def tasks(self, items: Iterator[Item]) -> Generator[Task]:
         batch = Batch()
-        for item, old in self._paired(items):
+        olds = self._parent.entries() if self._parent else ()
+        for old, item in paired(olds, items, to_the_end=False):
+            if item is None:
+                continue
             if not stat.S_ISREG(item.mode):
                 batch.entries.append(entry_of(item))
             elif old and (same := self._unchanged(item, old)):
@@ -69,18 +73,6 @@ class Planner:
             self._buffers.advance()
             self._job.expect(batch.size)
         return batch
-
-    def _paired(self, items: Iterator[Item]) -> Iterator[tuple[Item, Entry | None]]:
-        olds = self._parent.entries() if self._parent else iter(())
-        old = next(olds, None)
-        for item in items:
-            while old and old.path != item.path and sort_key(old.path) < sort_key(item.path):
-                old = next(olds, None)
-            if old and old.path == item.path:
-                yield item, old
-                old = next(olds, None)
-            else:
-                yield item, None
 
     def _unchanged(self, item: Item, old: Entry) -> Entry | None:
         is_untouched = old.mtime == item.mtime or self._tree.stamps_are_hashes

@@ -5,7 +5,6 @@ botocore's own retries are off: they cannot be cancelled, and do not cover a rep
 
 import functools
 import os
-import random
 import threading
 import time
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from botocore.loaders import create_loader
 from botocore.parsers import ResponseParserError
 from botocore.session import Session
 
+from blockhaul.runtime.backoff import pauses
 from blockhaul.runtime.buffers import KIB
 from blockhaul.runtime.errors import CancelledError, UsageError, VolumeError
 from blockhaul.volumes.ebs.refusals import (
@@ -113,7 +113,7 @@ class Caller:
     ) -> Reply:
         """`finish` is a part of each attempt. `patience` is for how long a refusal may pass."""
         service = action.partition(":")[0]
-        since, pause, in_doubt = None, FIRST_PAUSE, False
+        since, pause, in_doubt = None, pauses(FIRST_PAUSE, LONGEST_PAUSE), False
         self.sleep(0)
         while not self._closed:
             try:
@@ -131,8 +131,7 @@ class Caller:
             else:
                 self._aws.reached.add(service)
                 return reply
-            self.sleep(random.uniform(pause / 2, pause))
-            pause = min(2 * pause, LONGEST_PAUSE)
+            self.sleep(next(pause))
         raise CancelledError("the job was stopped")
 
     def _attempt(
