@@ -70,7 +70,7 @@ class Minio:
 
 
 @contextlib.contextmanager
-def serve(data: Path) -> Iterator[Minio]:
+def serve(data: Path, *flags: str) -> Iterator[Minio]:
     if not shutil.which("minio"):
         raise UnavailableError("minio is not on PATH")
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -87,7 +87,7 @@ def serve(data: Path) -> Iterator[Minio]:
     log = data.with_name("minio.log")
     with log.open("wb") as output:
         process = subprocess.Popen(
-            ["minio", "server", "--quiet", "--address", f"127.0.0.1:{server.port}", data],
+            ["minio", "server", "--quiet", *flags, "--address", f"127.0.0.1:{server.port}", data],
             env=environment(settings),
             stdout=output,
             stderr=output,

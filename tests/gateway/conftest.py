@@ -11,6 +11,7 @@ TENANTS = {
     "alice": {"prefix": "alice", "role": "maintain"},
     "alice-reads": {"prefix": "alice", "role": "read"},
     "agent": {"prefix": "site", "role": "append-only"},
+    "site-reads": {"prefix": "site", "role": "read"},
     "small": {"prefix": "small", "role": "maintain", "quota": "1M"},
     "raced": {"prefix": "raced", "role": "maintain", "quota": "1M"},
     "slow": {"prefix": "slow", "role": "maintain", "rate": "10KiB/s"},

@@ -17,7 +17,7 @@ from fastcrc import crc32
 from blockhaul.gateway.backend import Backend, Download, Found, Upload
 from blockhaul.gateway.refusals import S3Error
 from blockhaul.gateway.targets import Range, fault_of
-from blockhaul.runtime.buffers import MIB
+from blockhaul.runtime.buffers import MIB, Bytes
 from blockhaul.runtime.errors import ObjectExistsError, TransientStoreError
 from blockhaul.stores.probe import PROBE_PREFIX
 from blockhaul.stores.s3.client import SMALL_REPLY
@@ -40,8 +40,12 @@ class BucketBackend(Backend, S3Store):
     def upload(self, key: str) -> Upload:
         return _WholeUpload(self, key)
 
+    def put(self, name: str, data: Bytes, *, if_absent: bool = False) -> None:
+        """So that a probe tries what the tenants' puts will do."""
+        self.put_whole(name, memoryview(data), if_absent)
+
     def put_whole(self, key: str, data: memoryview, if_absent: bool) -> str:
-        """Unlike `put`, this never gives up the condition: append-only depends on it."""
+        """Unlike a `Store`'s put, this never gives up the condition: append-only depends on it."""
         checks_crc, headers = self._checks_crc, {"if-none-match": "*"} if if_absent else {}
         if not checks_crc:
             headers["content-md5"] = _base64(hashlib.md5(data, usedforsecurity=False).digest())
@@ -90,9 +94,12 @@ class BucketBackend(Backend, S3Store):
 
     def objects(self, prefix: str, after: str) -> Iterator[Found]:
         token = token_after(self._root + after) if after else None
+        # MinIO refuses a prefix whose last part is . or ..
+        asked = prefix if prefix.rpartition("/")[2].strip(". ") else prefix.rstrip(". ")
         while True:
-            page, token = self.list_page(prefix, token)
-            yield from (Found(*each, "") for each in page if not fault_of(each.name))
+            page, token = self.list_page(asked, token)
+            wanted = (each for each in page if each.name.startswith(prefix))
+            yield from (Found(*each, "") for each in wanted if not fault_of(each.name))
             if token is None:
                 return
 

@@ -30,6 +30,7 @@ class Call:
             name = spelled.lower()
             self.headers[name] = f"{self.headers[name]},{value}" if name in self.headers else value
         self.tenant = self.key = self.code = ""
+        self.is_from_a_sibling = False
         self.operation = "other"
         self.transport = "http"
         self.received = self.sent = 0

@@ -10,8 +10,7 @@ import logging
 import socket
 import ssl
 import time
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
@@ -22,7 +21,7 @@ _Connection = web.RequestHandler
 
 _TICK = 0.1
 _IDLE_ENOUGH = 0.5  # before that, its request or the end of its reply may be on the way
-_LONGEST_HANDSHAKE = 10.0
+_SLOW_HANDSHAKE = 3.0
 _MOST_UNSENT = 256 * KIB  # in the kernel; with more, a slow download would look like a stalled one
 
 # What aiohttp would log is a client's malformed HTTP, with its headers and a traceback.
@@ -48,7 +47,7 @@ class Connections(web.Server):
         self._timeout = timeout
         self._open: dict[_Connection, asyncio.Transport] = {}
         self._idle_since: dict[_Connection, float] = {}  # oldest first
-        self._handshakes: set[asyncio.Task[None]] = set()
+        self._handshakes: dict[asyncio.Task[None], float] = {}  # since when, oldest first
         self.busy = 0
 
     @property
@@ -69,14 +68,16 @@ class Connections(web.Server):
     ) -> None:
         loop = asyncio.get_running_loop()
         while True:
-            while self.count >= self._limit and not self._drop_idle(_IDLE_ENOUGH, most=1):
+            while self.count >= self._limit and not self._make_way():
                 await asyncio.sleep(_TICK / 10)
             try:
                 client, _ = await loop.sock_accept(listener)
             except OSError:  # the client has left, or descriptors have run out
                 await asyncio.sleep(_TICK)
                 continue
-            self._start(self._connect(client, tls()))
+            task = asyncio.create_task(self._connect(client, tls()))
+            self._handshakes[task] = time.monotonic()
+            task.add_done_callback(self._handshakes.pop)
 
     async def drop_silent(self) -> None:
         """Whether between requests or within their headers."""
@@ -89,13 +90,16 @@ class Connections(web.Server):
             self._drop_idle(_IDLE_ENOUGH)
             await asyncio.sleep(_TICK)
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._handshakes.add(task)
-        task.add_done_callback(self._handshakes.discard)
+    def _make_way(self) -> bool:
+        """Whether there is room now. A handshake that is cancelled takes a moment to end."""
+        oldest = next(iter(self._handshakes), None)
+        if oldest and self._handshakes[oldest] < time.monotonic() - _SLOW_HANDSHAKE:
+            oldest.cancel()
+            return False
+        return bool(self._drop_idle(_IDLE_ENOUGH, most=1))
 
     async def _connect(self, client: socket.socket, tls: ssl.SSLContext | None) -> None:
-        patience = min(self._timeout, _LONGEST_HANDSHAKE) if tls else None
+        patience = self._timeout if tls else None
         with contextlib.suppress(OSError):
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT)

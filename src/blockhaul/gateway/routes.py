@@ -38,6 +38,8 @@ class Routes:
     async def answer(self, call: Call, target: Target, signed: Signed) -> None:
         tenant, key = signed.tenant, target.key
         query = {name: value for name, value in target.query.items() if name != "x-id"}
+        if "uploads" in query or "uploadId" in query:
+            raise S3Error("NotImplemented", "the gateway takes no multipart uploads; use one put")
         _check_headers(call.headers)
         if call.method == "POST" and target.path in (PREPARE_PATH, READY_PATH, CANCEL_PATH):
             await self._remote.answer(call, target.path, tenant)
@@ -71,8 +73,6 @@ class Routes:
                 raise S3Error("ObjectLockConfigurationNotFoundError", "the gateway has no locks")
             case "GET", True, ["retention"]:
                 raise S3Error("InvalidRequest", "the gateway has no Object Lock")
-            case _, _, names if "uploads" in names or "uploadId" in names:
-                raise S3Error("NotImplemented", "the gateway takes no multipart uploads; use a put")
             case _:
                 raise S3Error("NotImplemented", "the gateway only puts, gets, lists and deletes")
 

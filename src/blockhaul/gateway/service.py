@@ -20,6 +20,7 @@ from blockhaul.gateway.signatures import authenticate
 from blockhaul.gateway.targets import Target
 from blockhaul.rdma.errors import RequestError
 from blockhaul.rdma.server import RdmaServer
+from blockhaul.rdma.wire import CANCEL_PATH, READY_PATH
 from blockhaul.runtime.errors import BlockhaulError, ObjectExistsError, ObjectMissingError
 
 _LIVE, _READY = "/-/live", "/-/ready"
@@ -58,7 +59,11 @@ class Service:
     async def for_tenants(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.raw_path in (_LIVE, _READY):
             return await self.for_operators(request)
+        return await self._serve(request, is_from_a_sibling=False)
+
+    async def _serve(self, request: web.BaseRequest, is_from_a_sibling: bool) -> web.StreamResponse:
         call = Call(request, self._setup.settings.client_timeout, lambda: self.is_draining)
+        call.is_from_a_sibling = is_from_a_sibling
         try:
             await self._answer(call)
         except ConnectionError:
@@ -88,9 +93,9 @@ class Service:
     async def for_siblings(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.raw_path == OWN_METRICS:
             return web.Response(body=self.metrics.own_page())
-        if request.method != "POST":
+        if request.raw_path not in (READY_PATH, CANCEL_PATH):
             return web.Response(status=404)
-        return await self.for_tenants(request)
+        return await self._serve(request, is_from_a_sibling=True)
 
     async def _answer(self, call: Call) -> None:
         try:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from blockhaul.gateway.bucket import BucketBackend
 
 _BACKLOG = 4096
+_LOOPBACK = ("127.0.0.1", 0)
 _FILES_FOR_A_CONNECTION = 4
 _OTHER_FILES = 256
 
@@ -44,21 +45,16 @@ class Setup:
             say(f"warning: {label} is open to every user of this machine; `chmod o= {label}`")
         self.tls = Watched(functools.partial(_read_certificate, settings))
         _allow_files(settings.max_connections)
-        self.listener = stack.enter_context(_listen(settings.listen))
-        host = self.listener.getsockname()[0]
-        if not (settings.tls_cert or settings.insecure or ipaddress.ip_address(host).is_loopback):
-            raise UsageError(
-                f"{host} is not loopback, and without TLS a request can be altered or replayed on "
-                "its way; give --tls-cert and --tls-key, or --insecure"
-            )
+        anywhere = bool(settings.tls_cert or settings.insecure)
+        self.listener = stack.enter_context(_listen(settings.listen, anywhere=anywhere))
         self.metrics_listener = None
         if settings.metrics_listen:
             self.metrics_listener = stack.enter_context(_listen(settings.metrics_listen))
-        _examine_store(settings.store)
+        _examine_store(settings.store, say)
         self.access_log = AccessLog(settings.access_log)
         self.ledger = stack.enter_context(contextlib.closing(Ledger()))
         count = settings.processes if settings.processes > 1 else 0
-        self.private_listeners = [stack.enter_context(_listen_privately()) for _ in range(count)]
+        self.private_listeners = [stack.enter_context(_listen(_LOOPBACK)) for _ in range(count)]
 
     @property
     def endpoint(self) -> str:
@@ -70,7 +66,7 @@ class Setup:
 
     def siblings_of(self, process: int) -> list[str]:
         others = (each for number, each in enumerate(self.private_listeners) if number != process)
-        return [each.getsockname().decode() for each in others]
+        return [_url("http", each) for each in others]
 
     def files_are_current(self) -> bool:
         return self.tenants.is_current and self.tls.is_current
@@ -84,11 +80,18 @@ def open_backend(location: File) -> "DirectoryBackend | BucketBackend":
     return DirectoryBackend(open_store(location).location)  # which refuses other schemes
 
 
-def _examine_store(location: File) -> None:
+def _examine_store(location: File, say: Callable[[str], None]) -> None:
     with contextlib.closing(open_backend(location)) as store:
         if not store.lists_in_order:
             raise UsageError(f"{store.location} does not list in order; use another bucket")
-        if not probe(store):
+        try:
+            takes_conditions = probe(store)
+        except StoreError as error:
+            if not isinstance(store, DirectoryBackend):
+                raise
+            say(f"warning: {error}")  # a full disk must not stand in the way of a restore or prune
+            return
+        if not takes_conditions:
             raise StoreError(
                 f"{store.location} ignores put-if-absent, so the gateway could not keep an "
                 "append-only tenant from overwriting; use another store"
@@ -126,9 +129,14 @@ def _allow_files(connections: int) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))
 
 
-def _listen(address: Address) -> socket.socket:
+def _listen(address: Address, *, anywhere: bool = True) -> socket.socket:
     try:
         family, *_, resolved = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+        if not (anywhere or ipaddress.ip_address(resolved[0]).is_loopback):
+            raise UsageError(
+                f"{resolved[0]} is not loopback, and without TLS a request can be altered or "
+                "replayed on its way; give --tls-cert and --tls-key, or --insecure"
+            )
         both = resolved[0] == "::" and socket.has_dualstack_ipv6()
         listener = socket.create_server(
             resolved, family=family, backlog=_BACKLOG, dualstack_ipv6=both
@@ -138,14 +146,6 @@ def _listen(address: Address) -> socket.socket:
         raise UsageError(
             f"cannot listen on port {address[1]} of {address[0]}: {cause}; choose another address"
         ) from None
-    listener.setblocking(False)
-    return listener
-
-
-def _listen_privately() -> socket.socket:
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind("")  # Linux picks a name that is in no directory
-    listener.listen(_BACKLOG)
     listener.setblocking(False)
     return listener
 

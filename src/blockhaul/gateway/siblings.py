@@ -1,4 +1,4 @@
-"""The other processes of one gateway, each of which also listens on a socket of its own.
+"""The other processes of one gateway, each of which also listens on a loopback port of its own.
 
 They serve there what only they can: their metrics, and their RDMA sessions. A request that is
 passed on is authenticated again.
@@ -37,7 +37,7 @@ class Siblings:
 
     async def pass_on(self, call: Call) -> bool:
         """Answer the call as the first sibling does that knows its session, if there is one."""
-        if not call.peer or call.has_body:  # it is from a sibling, or no request of the protocol
+        if call.is_from_a_sibling or call.has_body:
             return False
         for address in self._addresses:
             reply = await self._ask(address, call.method, call.target, call.headers, None)
@@ -51,10 +51,9 @@ class Siblings:
     ) -> _Reply | None:
         timeout = aiohttp.ClientTimeout(total=most)
         with contextlib.suppress(aiohttp.ClientError, OSError, ValueError):
-            connector = aiohttp.UnixConnector(address)
             async with (
-                aiohttp.ClientSession(connector=connector, timeout=timeout) as session,
-                session.request(method, f"http://sibling{path}", headers=headers) as reply,
+                aiohttp.ClientSession(timeout=timeout) as session,
+                session.request(method, address + path, headers=headers) as reply,
             ):
                 named = ((name.lower(), value) for name, value in reply.headers.items())
                 kept = {name: value for name, value in named if name.startswith("x-amz-")}

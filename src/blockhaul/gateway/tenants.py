@@ -85,7 +85,7 @@ def _tenant(name: str, table: object, path: Path, will_read: Callable[[File], No
         if (role := _ROLES.get(entry.role.lower())) is None:
             raise UsageError(f"role is not one of {', '.join(_ROLES)}")
         prefix = entry.prefix.removesuffix("/")
-        if prefix and (fault := fault_of(prefix)):
+        if entry.prefix and (fault := fault_of(prefix)):
             raise UsageError(f"prefix {fault}")
         secret = _secret(entry, path, will_read)
         quota = None if entry.quota.lower() == "off" else parse_size(entry.quota)

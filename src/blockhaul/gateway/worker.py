@@ -72,7 +72,10 @@ class _Worker:
         if parent is not None:
             loop.add_reader(parent, self._on_parent_gone, parent)
         on_ready()
-        await self._stop.wait()
+        stopped = asyncio.create_task(self._stop.wait())
+        ended, _ = await asyncio.wait([stopped, *tasks], return_when=asyncio.FIRST_COMPLETED)
+        for task in ended:  # to serve on without a chore could mean to miss a revoked key
+            task.result()
 
         service.is_draining = True
         await asyncio.sleep(settings.drain_delay)
