@@ -38,11 +38,14 @@ class FakeHub:
         self._cancels.append(protocol.Attempt(job, attempt))
         self._news.set()
 
+    def connections(self):
+        return self._server.connections
+
     async def next_report(self):
         """Once the spoke has let go of the job."""
         await until(lambda: self.reports)
-        report, polls = self.reports.pop(0), self.polls
-        await until(lambda: polls and all(each.job != report.job for each in polls[-1].held))
+        (report, earlier), polls = self.reports.pop(0), self.polls
+        await until(lambda: polls[earlier:] and report.job not in [h.job for h in polls[-1].held])
         return report
 
     async def carry_out(self, job, task, attempt=1):
@@ -51,7 +54,8 @@ class FakeHub:
 
     @contextlib.asynccontextmanager
     async def serving(self, tls=None):
-        runner = web.ServerRunner(web.Server(self._handle, handler_cancellation=True))
+        self._server = web.Server(self._handle, handler_cancellation=True)
+        runner = web.ServerRunner(self._server)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
         self.url = f"http{'s' * bool(tls)}://127.0.0.1:{runner.addresses[0][1]}"
@@ -75,11 +79,14 @@ class FakeHub:
                 self.inventories.append(msgspec.json.decode(body, type=protocol.Inventory))
                 return web.Response(status=204)
             case protocol.REPORT:
-                self.reports.append(msgspec.json.decode(body, type=protocol.Report))
+                report = msgspec.json.decode(body, type=protocol.Report)
+                self.reports.append((report, len(self.polls)))
                 return _json(protocol.Receipt(counted=True))
         self.polls.append(poll := msgspec.json.decode(body, type=protocol.Poll))
         if poll.wait:
             await self._news.wait()
+        if poll is not self.polls[-1]:  # it was dropped
+            return _json({})
         self._news.clear()
         reply = {"orders": self._orders, "cancel": self._cancels, "from a newer hub": 1}
         self._orders, self._cancels = [], []

@@ -60,28 +60,31 @@ async def waiting_for_stop(order, running):
 class Scene:
     hub: FakeHub
     engine: Puppet
-    session: object
     folder: object
     said: list
 
     @contextlib.asynccontextmanager
     async def spoke(self, journal=None, others=(), **timing):
         timing = dataclasses.replace(QUICK, **timing)
-        link = HubLink(self.session, [self.hub.url, *others], "c" * 32, timing, self.said.append)
+        session = aiohttp.ClientSession()
+        link = HubLink(session, [self.hub.url, *others], "c" * 32, timing, self.said.append)
         journal = journal or DirectoryJournal(self.folder, self.said.append)
         self.running = Spoke(link, self.engine, journal, timing, self.said.append)
         task = asyncio.create_task(self.running.run())
-        yield task
-        task.cancel()
-        await asyncio.wait([task])
+        async with session:
+            yield task
+            task.cancel()
+            await asyncio.wait([task])
+        # Its last poll must not take what is meant for the next spoke.
+        await until(lambda: not self.hub.connections())
 
 
 def scene(test):
     @functools.wraps(test)
     def run(stage, **parameters):
         async def main():
-            async with FakeHub().serving() as hub, aiohttp.ClientSession() as session:
-                await test(Scene(hub, Puppet(), session, stage, []), **parameters)
+            async with FakeHub().serving() as hub:
+                await test(Scene(hub, Puppet(), stage, []), **parameters)
 
         asyncio.run(main())
 
@@ -278,7 +281,9 @@ async def test_a_report_for_a_job_that_the_hub_does_not_know_is_dropped(stage):
     stage.hub.refusals[protocol.REPORT] = 404, "not-found"
     async with stage.spoke():
         stage.hub.order("a", TASK)
-        await until(lambda: stage.hub.refused and not stage.hub.polls[-1].held)
+        await until(
+            lambda: stage.hub.refused and stage.hub.polls[1:] and not stage.hub.polls[-1].held
+        )
     assert stage.hub.refused == 1
 
 

@@ -67,6 +67,7 @@ class Simulation:
         self.accepted: dict[str, float] = {}
         """When each job was first sent, by `time.monotonic`."""
         self._plan = plan
+        self._hub_patience = max(plan.patience, Plan.patience)
         self._hubs = itertools.cycle(hubs)
         self._hub = next(self._hubs)
         self._job_prefix = world.job_prefix
@@ -79,7 +80,7 @@ class Simulation:
         **kwargs: _Rest.kwargs,
     ) -> _Reply:
         """Of whichever replica answers. It may be asked twice."""
-        deadline = time.monotonic() + self._plan.patience
+        deadline = time.monotonic() + self._hub_patience
         while True:
             try:
                 return await asyncio.to_thread(question, self._hub, *args, **kwargs)
@@ -101,7 +102,7 @@ class Simulation:
         async def admit() -> None:
             for site, token in waiting:
                 try:
-                    async with asyncio.timeout(self._plan.patience):
+                    async with asyncio.timeout(self._hub_patience):
                         await site.enrol(token)
                         running.append(tasks.create_task(site.run()))
                         await site.connected()
