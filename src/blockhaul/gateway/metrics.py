@@ -3,7 +3,15 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Metric,
+    ProcessCollector,
+    generate_latest,
+)
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -25,6 +33,7 @@ class Metrics:
     def __init__(self, process: int) -> None:
         self._process = str(process)
         self._registry = registry = CollectorRegistry()
+        ProcessCollector(_PREFIX.rstrip("_"), registry=registry)  # CPU time, memory and files
         self._requests = Counter(
             _PREFIX + "requests",
             "Requests, by their S3 error code or OK",
