@@ -86,7 +86,7 @@ class Repository(Message, frozen=True):
 
 class Inventory(Message, frozen=True):
     session: Name
-    """Random for each start. It displaces the last one, whose polls then get `superseded`."""
+    """Random for each start. Its first poll displaces the last one, which gets `superseded`."""
     version: Text = ""
     host: Text = ""
     labels: Labels = {}

@@ -163,12 +163,22 @@ def test_a_revoked_spoke_is_shut_out_even_of_a_poll_that_waits(hub, spoke):
 
 
 def test_a_clone_of_a_spoke_displaces_it(spoke):
+    spoke.poll()
     first, spoke.session = spoke.session, "second"
     assert spoke.poll()["send_inventory"]
     spoke.discover("a")
     assert not spoke.poll()["send_inventory"]
     for route, message in (("poll", {"free": 1}), ("inventory", {})):
         assert spoke.send(route, message | {"session": first})[1]["code"] == "superseded"
+
+
+def test_a_late_inventory_of_a_process_that_has_ended_displaces_nothing(spoke):
+    spoke.poll()
+    assert spoke.send("inventory", {"session": "ended"})[0] == 204
+    assert spoke.poll()["send_inventory"]
+    spoke.discover("a")
+    job = spoke.start()
+    assert spoke.take()["job"] == job
 
 
 def test_a_spoke_of_another_release_is_understood(sqlite_hub):

@@ -205,6 +205,15 @@ def test_another_spoke_restores_from_the_repository_by_its_own_name_for_it(hub, 
     assert (task["repository"], task["snapshot"], task["overwrite"]) == ("theirs", snapshot, False)
 
 
+def test_a_repository_that_only_has_the_same_name_is_not_restored_from(sqlite_hub):
+    spoke, other = ScriptedSpoke(sqlite_hub), ScriptedSpoke(sqlite_hub)
+    spoke.back_up()
+    asked = {"kind": "restore", "volume": spoke.volume()["id"], "spoke": other.name, "target": "x"}
+    assert "give the `repository`" in sqlite_hub.request("POST", f"{API}/jobs", asked)[1]["message"]
+    job = sqlite_hub.call("POST", "/jobs", asked | {"repository": "offsite"})
+    assert job["task"]["snapshot"] == f"{spoke.name}:a"
+
+
 def test_damage_stays_until_that_snapshot_reads_well_or_it_is_dismissed(hub, spoke):
     damaged = spoke.back_up()
     spoke.start("drill")

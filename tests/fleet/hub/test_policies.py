@@ -126,6 +126,18 @@ def test_each_spoke_forgets_its_own_and_one_frees_a_shared_repository(desk):
     assert (verified.count(Verify("main")), verified.count(Verify("far"))) == (1, 2)
 
 
+def test_a_change_withdraws_a_waiting_prune_and_a_pause_all_that_waits(desk):
+    desk.enrol("east")
+    desk.apply(keep={"last": 1})
+    desk.tick()
+    desk.tick("prune")
+    desk.start("east", policy="nightly")
+    desk.apply(keep={"last": 100})
+    assert [job.kind for job in desk.jobs(state="cancelled")] == ["prune"]
+    desk.apply(keep={"last": 100}, paused=True)
+    assert [job.requested_by for job in desk.jobs(state="active")] == ["admin"]
+
+
 def test_a_drill_reads_each_newest_snapshot_on_the_spoke_that_is_named(desk):
     desk.enrol("east", "ab")
     desk.enrol("lab", "", repositories=[{"name": "theirs", "location": "s3://main"}])

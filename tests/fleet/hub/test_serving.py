@@ -1,10 +1,13 @@
 """Schedules, alerts, metrics and the other things that a running hub does by itself."""
 
+import contextlib
+import sqlite3
+
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.fleet.hub.scripted import ScriptedSpoke
-from tests.support.hub import eventually
+from tests.support.hub import eventually, running_hub
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hub")]
 
@@ -69,3 +72,27 @@ def test_the_console_and_the_probes_need_no_token(sqlite_hub):
         status, text = sqlite_hub.request("GET", path, token="")
         assert (status, text.lower()[: len(start)]) == (200, start)
     assert sqlite_hub.request("GET", "/console/../../hub/settings.py")[0] == 404
+
+
+def test_a_hub_looks_after_silence_a_failed_workflow_and_its_history_by_itself(tmp_path):
+    def stored(statement):
+        database = sqlite3.connect(tmp_path / "data/hub.sqlite", 60, isolation_level=None)
+        with contextlib.closing(database):
+            return database.execute(statement).fetchall()
+
+    with running_hub(tmp_path, "--lost-after", "1s", "--keep-history", "1s") as hub:
+        spoke = ScriptedSpoke(hub, sources="ab")
+        spoke.start(source="b")
+        spoke.report(spoke.take())
+        stranded = spoke.start(retry={"attempts": 1})
+        spoke.take()
+        given_up = "status = 'ERROR', owner_xid = NULL WHERE workflow_uuid = 'job-2'"
+        stored(f"UPDATE workflow_status SET {given_up}")
+
+        assert "silent for more than 1.0 s" in spoke.ended(stranded)["error"]
+        assert [each["kind"] for each in spoke.listed("problems")] == ["failing", "offline"]
+        eventually(lambda: [job["id"] for job in spoke.listed("jobs")] == [stranded])
+        eventually(lambda: not stored("SELECT * FROM workflow_status"))
+        for table in ("operation_outputs", "notifications", "workflow_input"):
+            assert stored(f"SELECT * FROM {table}") == []
+        assert hub.log() == ""

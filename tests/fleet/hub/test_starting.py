@@ -52,13 +52,12 @@ def test_a_hub_of_the_first_release_goes_on_where_it_was_killed_now_with_tls(tmp
     (tmp_path / "data").mkdir()
     (tmp_path / "data/hub.sqlite").write_bytes(gzip.decompress(FROZEN.read_bytes()))
     options = ["--tls-cert", tmp_path / "cert", "--tls-key", tmp_path / "key"]
-    options += ["--keep-history", "3650d"]
     with running_hub(tmp_path, *options, tls=write_certificate(tmp_path)) as hub:
         assert (hub.url[:6], hub.token) == ("https:", None)
         hub.token = FROZEN_TOKEN
         renewed = write_certificate(tmp_path)
         assert hub.call("GET", "/policies/nightly")["volumes"] == 1
-        assert hub.call("GET", "/jobs/done")["result"]["snapshot"] == "3fa4c2d1"
+        assert hub.call("GET", "/volumes")["items"][0]["last_snapshot"] == "3fa4c2d1"
 
         def send(route, **message):
             return hub.request("POST", f"/spoke/v1/{route}", message, token=FROZEN_CREDENTIAL)[1]

@@ -47,6 +47,10 @@ def look(tx: Transaction, credential: str, poll: Poll, is_fresh: bool) -> Answer
     check_session(spoke, poll.session)
     if poll.session != spoke.session:
         return Answer(spoke.id, send_inventory=True, is_news=True)
+    # Not at its inventory, which a paused replica may deliver long after that process has ended.
+    if poll.session != spoke.polling_session:
+        sessions = {"polling_session": poll.session, "displaced_session": spoke.polling_session}
+        tx.update("spokes", spoke.id, **sessions)
     answer, held = Answer(spoke.id), {each.job: each for each in poll.held}
     running = []
     for job in _jobs_in_hand(tx, spoke.id, list(held)):

@@ -11,9 +11,14 @@ from blockhaul.fleet.hub.settings import Settings
 from blockhaul.runtime.errors import UsageError
 
 SCHEMA = "blockhaul"
-# The hub's tables fill within seconds of being empty, and a prepared statement that was planned
-# before that would go on scanning them.
-HUB_SESSION = (f"search_path = {SCHEMA}", "enable_seqscan = off", "jit = off")
+# Each statement is planned once, since that costs more than running it. But the tables fill within
+# seconds of being empty, and a plan that was made before would go on scanning them.
+HUB_SESSION = (
+    f"search_path = {SCHEMA}",
+    "plan_cache_mode = force_generic_plan",
+    "enable_seqscan = off",
+    "jit = off",
+)
 # Without these, a database host that vanishes leaves its connections hanging for hours.
 _PATIENCE = {
     "connect_timeout": 5,

@@ -15,10 +15,8 @@ def take_inventory(tx: Transaction, credential: str, inventory: Inventory) -> No
     coverage.hold_policies(tx)
     spoke = spokes.note_contact(tx, credential)
     spokes.check_session(spoke, inventory.session)
-    if inventory.session != spoke.session:
-        tx.update("spokes", spoke.id, session=inventory.session, displaced_session=spoke.session)
-    tx.update("spokes", spoke.id, slots=inventory.slots)
-    if spoke.session:
+    tx.update("spokes", spoke.id, session=inventory.session, slots=inventory.slots)
+    if inventory.session == spoke.polling_session and inventory.slots > spoke.slots:
         tx.wake(spoke.id)
     repositories.note_repositories(tx, spoke.id, inventory.repositories)
     relabelled = spokes.describe(tx, spoke, replace(inventory, sources=(), problems=()))

@@ -2,15 +2,17 @@
 
 from collections import Counter
 
-from blockhaul.fleet.hub import audit, coverage, problems
+from blockhaul.fleet.hub import attempts, audit, coverage, problems
 from blockhaul.fleet.hub.audit import Caller
 from blockhaul.fleet.hub.clocks import next_run
 from blockhaul.fleet.hub.columns import encoded, moment, searchable
+from blockhaul.fleet.hub.jobs import SCHEDULE
 from blockhaul.fleet.hub.paging import Query
 from blockhaul.fleet.hub.plans import Plan, all_plans, find_plan, stored_plan
 from blockhaul.fleet.hub.refusals import InvalidError
 from blockhaul.fleet.hub.transaction import Row, Transaction
 from blockhaul.fleet.policy import Policy
+from blockhaul.fleet.protocol import KINDS, Kind
 from blockhaul.fleet.records import (
     MOST_AT_ONCE,
     Applied,
@@ -45,6 +47,8 @@ def apply_policies(tx: Transaction, caller: Caller, asked: ApplyPolicies) -> App
         outcomes.append(PolicyOutcome(plan.name, "changed" if before else "created", len(chosen)))
         if not asked.dry_run:
             _store(tx, plan)
+            # A prune that waits would forget by the old rules.
+            _withdraw(tx, plan, KINDS if plan.policy.paused else ("prune",))
             coverage.cover_policy(tx, plan.name, plan, chosen)
             audit.record(tx, caller, plan.name, f"{outcomes[-1].outcome}: {encoded(plan.policy)}")
     for name in sorted(others) if asked.delete_others else []:
@@ -55,10 +59,10 @@ def apply_policies(tx: Transaction, caller: Caller, asked: ApplyPolicies) -> App
 
 
 def delete_policy(tx: Transaction, caller: Caller, wanted: str) -> None:
-    """The jobs that it has made already go on."""
     coverage.hold_policies(tx, to_change=True)
     plan = find_plan(tx, wanted)
     tx.run("DELETE FROM policies WHERE id = ?", plan.id)
+    _withdraw(tx, plan, KINDS)
     coverage.cover_policy(tx, plan.name, None, set())
     ended = tx.column("SELECT id FROM problems WHERE policy = ? AND kind = 'failing'", plan.name)
     problems.refresh_states(tx, problems.clear(tx, *ended))
@@ -83,6 +87,17 @@ def _checked(policy: Policy, now: float) -> Plan:
     except InvalidError as error:
         raise InvalidError(f"in the policy '{policy.name}', {error}") from None
     return plan
+
+
+def _withdraw(tx: Transaction, plan: Plan, kinds: tuple[Kind, ...]) -> None:
+    """Cancel its scheduled jobs that wait. Those that run go on, and so do their copies."""
+    waiting = """FROM jobs WHERE state = 'queued' AND policy = ? AND requested_by = ?
+        AND kind = ANY(?) AND kind <> 'copy'"""
+    values = (plan.name, SCHEDULE, list(kinds))
+    statement = f"SELECT id FROM spokes WHERE id IN (SELECT spoke {waiting}) ORDER BY id FOR UPDATE"
+    locked = tx.column(statement, *values)
+    for job in tx.all(f"SELECT * {waiting} AND spoke = ANY(?)", *values, locked):
+        attempts.end(tx, job, "cancelled", cancelling=True, error="its policy has changed")
 
 
 def _store(tx: Transaction, plan: Plan) -> None:

@@ -6,6 +6,8 @@ from blockhaul.fleet.hub.database import Database
 from blockhaul.fleet.hub.transaction import Transaction
 from blockhaul.fleet.hub.workflows import Workflows
 
+_RAREST_LOOK = 3600
+
 
 def beat(tx: Transaction, replica: str, stopped: bool = False) -> None:
     tx.run(
@@ -18,8 +20,8 @@ def beat(tx: Transaction, replica: str, stopped: bool = False) -> None:
 class Peers:
     """Silence is timed by this replica's own clock, and only while it can reach the database.
 
-    A dead replica is looked at again and again: it may have been paused, woken to take new work,
-    and died before its next heartbeat. To take over from one that lives is safe, as DBOS fences it.
+    A dead replica is looked at again, ever more rarely: it may have been paused, woken to take new
+    work, and died before its next heartbeat. To take over from a live one is safe: DBOS fences it.
     """
 
     def __init__(self, database: Database, workflows: Workflows, replica: str) -> None:
@@ -36,5 +38,6 @@ class Peers:
             is_dead = peer.stopped if is_news else silence > database.settings.dead_after
             if is_dead and peer.id != self._replica:
                 self._workflows.take_over(peer.id)
-            heard[peer.id] = (peer.seen, now if is_news or is_dead else since)
+                since = now + min((time.time() - peer.seen) / 10, _RAREST_LOOK)
+            heard[peer.id] = (peer.seen, now if is_news else since)
         self._heard = heard

@@ -10,8 +10,10 @@ from blockhaul.fleet.protocol import Repository
 from blockhaul.fleet.records import Page, RepositoryChange, SharedRepository
 from blockhaul.fleet.routes import Listing
 
-_RUNNING = """(SELECT count(*) FROM jobs
-    WHERE state = 'running' AND r.id IN (repository, destination))"""
+_USES = ("repository", "destination")  # a copy takes a place in both
+_OF_IT = [f"FROM jobs WHERE {use} = r.id AND finished IS NULL AND state =" for use in _USES]
+_RUNNING = "((SELECT count(*) {} 'running') + (SELECT count(*) {} 'running'))".format(*_OF_IT)
+_IS_AWAITED = "(EXISTS (SELECT 1 {} 'queued') OR EXISTS (SELECT 1 {} 'queued'))".format(*_OF_IT)
 _COLUMNS = f"""r.*, {_RUNNING} AS running,
     (SELECT count(DISTINCT spoke) FROM spoke_repositories WHERE repository = r.id) AS spokes"""
 
@@ -40,18 +42,20 @@ def wake_waiting(tx: Transaction, repositories: list[str]) -> None:
     """For each free place in a limited repository, wake the spokes that have waited longest."""
     for repository, room in tx.all(
         f"""SELECT id, max_jobs - {_RUNNING} AS room FROM repositories r
-        WHERE id = ANY(?) AND max_jobs IS NOT NULL""",
+        WHERE id = ANY(?) AND max_jobs IS NOT NULL AND {_IS_AWAITED}""",
         repositories,
     ):
-        for spoke in tx.column(
-            """SELECT spoke FROM jobs j JOIN spokes s ON s.id = spoke
-            WHERE j.state = 'queued' AND not_before <= ? AND ? IN (repository, destination)
-                AND s.state = 'online' AND LEAST(slots, coalesce(max_jobs, slots)) >
-                    (SELECT count(*) FROM jobs WHERE spoke = s.id AND state = 'running')
-            ORDER BY serial LIMIT ?""",
-            *(tx.now, repository, max(0, room) * 2),
-        ):
-            tx.wake(spoke)
+        for use in _USES if room > 0 else ():
+            for spoke in tx.column(
+                f"""SELECT spoke FROM jobs j
+                WHERE {use} = ? AND finished IS NULL AND state = 'queued' AND not_before <= ?
+                    AND (SELECT LEAST(slots, coalesce(max_jobs, slots)) FROM spokes
+                        WHERE id = j.spoke AND state = 'online')
+                    > (SELECT count(*) FROM jobs WHERE spoke = j.spoke AND state = 'running')
+                ORDER BY not_before LIMIT ?""",
+                *(repository, tx.now, room * 2),
+            ):
+                tx.wake(spoke)
 
 
 def wake_all_waiting(tx: Transaction) -> None:

@@ -121,12 +121,7 @@ def _task(
     tx: Transaction, asked: NewJob, spoke: Row, volume: Row, plan: Plan | None, repository: str
 ) -> Task:
     def snapshot() -> str:
-        """Where the hub knows no id in that repository, the name finds the newest."""
-        if not (asked.snapshot or volume):
-            raise InvalidError(f"a {asked.kind} needs a `volume` or a `snapshot`")
-        here = repository_id(tx, spoke.id, repository)
-        is_there = volume and volume.last_snapshot and volume.last_repository_id == here
-        return str(asked.snapshot or (volume.last_snapshot if is_there else volume.name))
+        return asked.snapshot or _newest(tx, asked, spoke, volume, repository)
 
     match asked.kind:
         case "backup":
@@ -152,6 +147,22 @@ def _task(
             return Drill(repository, snapshot())
         case "prune":
             return _prune(tx, spoke, volume, plan, repository)
+
+
+def _newest(tx: Transaction, asked: NewJob, spoke: Row, volume: Row, repository: str) -> str:
+    """Where the hub knows no id in that repository, the volume's name finds the newest."""
+    if not volume:
+        raise InvalidError(f"a {asked.kind} needs a `volume` or a `snapshot`")
+    is_there = volume.last_repository_id == repository_id(tx, spoke.id, repository)
+    if volume.last_snapshot and is_there:
+        return str(volume.last_snapshot)
+    if asked.repository or spoke.id == volume.spoke:
+        return str(volume.name)
+    # Another spoke's repository of the same name may hold another volume of the same name.
+    raise InvalidError(
+        f"the hub knows of no snapshot of '{volume.name}' that '{spoke.name}' can reach; "
+        "give the `repository`, as that spoke calls it"
+    )
 
 
 def _prune(tx: Transaction, spoke: Row, volume: Row, plan: Plan | None, repository: str) -> Prune:

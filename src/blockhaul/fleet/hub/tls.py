@@ -8,7 +8,7 @@ from pathlib import Path
 
 from blockhaul.runtime.errors import UsageError
 
-_LOOK_EVERY = 5
+_LOOK_EVERY = 1
 _log = logging.getLogger(__name__)
 
 

@@ -62,6 +62,7 @@ class Upkeep:
         database.write(repositories.wake_all_waiting)
 
     def _tidy(self) -> None:
+        self._workflows.stand_in_for_failed()
         while self._database.write(history.drop_old) | self._workflows.forget_finished():
             pass
 

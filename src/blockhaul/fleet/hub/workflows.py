@@ -49,8 +49,8 @@ class Workflows:
     def launch(self) -> None:
         """Call it outside an event loop: workflows then get their own, away from the requests."""
         DBOS.launch()
-        # So that one spoke whose jobs keep failing cannot fill the replicas with workflows.
-        DBOS.register_queue(attempts.QUEUE, partition_concurrency=4 * MOST_SLOTS)
+        # So that one spoke whose jobs keep failing cannot fill a replica with workflows.
+        DBOS.register_queue(attempts.QUEUE, partition_worker_concurrency=4 * MOST_SLOTS)
         DBOS.register_queue(_TICKS, worker_concurrency=2)
         DBOS.register_queue(alerts.QUEUE, worker_concurrency=8)
 
@@ -88,15 +88,21 @@ class Workflows:
 
     def forget_finished(self) -> bool:
         """The history is in the hub's own tables. True if there may be more."""
-        finished = DBOS.list_workflows(
-            status=["SUCCESS", "ERROR", "CANCELLED"],
-            limit=_FORGOTTEN_AT_ONCE,
-            load_input=False,
-            load_output=False,
+        done = DBOS.list_workflows(
+            status="SUCCESS", limit=_FORGOTTEN_AT_ONCE, load_input=False, load_output=False
         )
-        if finished:
-            DBOS.delete_workflows([each.workflow_id for each in finished])
-        return len(finished) == _FORGOTTEN_AT_ONCE
+        if done:
+            DBOS.delete_workflows([each.workflow_id for each in done])
+        return len(done) == _FORGOTTEN_AT_ONCE
+
+    def stand_in_for_failed(self) -> None:
+        """DBOS gives a workflow up on some faults of the database. Its job must still end."""
+        for failed in DBOS.list_workflows(status=["ERROR", "CANCELLED"], load_output=False):
+            job = (
+                failed.input["args"][0] if failed.name == attempts.WORKFLOW and failed.input else ""
+            )
+            if self._database.write(attempts.decide, job) is None:
+                DBOS.delete_workflow(failed.workflow_id)
 
     def _register(self) -> None:
         database = self._database

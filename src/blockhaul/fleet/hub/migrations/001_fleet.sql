@@ -38,7 +38,9 @@ CREATE TABLE spokes (
     credential TEXT UNIQUE,
     state TEXT NOT NULL,
     last_seen DOUBLE PRECISION NOT NULL,
+    -- Of the last inventory, of the process that takes orders, and of the one that did before.
     session TEXT,
+    polling_session TEXT,
     displaced_session TEXT,
     slots INTEGER NOT NULL DEFAULT 1,
     max_jobs INTEGER
@@ -162,6 +164,9 @@ CREATE INDEX jobs_by_state ON jobs (state, serial);
 CREATE INDEX jobs_by_spoke ON jobs (spoke, state, serial);
 CREATE INDEX jobs_by_volume ON jobs (volume, serial) WHERE volume IS NOT NULL;
 CREATE INDEX jobs_by_policy ON jobs (policy, serial) WHERE policy IS NOT NULL;
+CREATE INDEX jobs_by_repository ON jobs (repository, state, not_before) WHERE finished IS NULL;
+CREATE INDEX jobs_by_destination ON jobs (destination, state, not_before)
+    WHERE finished IS NULL AND destination IS NOT NULL;
 CREATE INDEX jobs_by_end ON jobs (finished, state) WHERE finished IS NOT NULL;
 
 CREATE TABLE problems (
