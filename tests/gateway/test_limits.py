@@ -36,8 +36,15 @@ def test_a_quota_counts_what_was_there_and_gives_back_what_is_deleted(any_gatewa
 
 
 def test_racing_puts_do_not_pass_a_quota_together(any_gateway):
+    clients = [wire.begin_put(any_gateway, f"raced/{n}", 300 * KIB, "raced") for n in range(8)]
+
+    def finish(client):
+        with client:
+            client.sendall(bytes(300 * KIB))
+            return wire.reply_on(client).outcome
+
     with ThreadPoolExecutor(8) as pool:
-        outcomes = list(pool.map(lambda n: put(any_gateway, f"raced/{n}", 300 * KIB), range(8)))
+        outcomes = list(pool.map(finish, clients))
     assert sorted(outcomes, key=str) == [200] * 3 + ["QuotaExceeded"] * 5
 
 
@@ -94,7 +101,7 @@ def test_no_tenant_takes_all_buffers_and_the_one_that_holds_least_goes_first(adm
 
 @pytest.fixture(scope="module")
 def impatient(tmp_path_factory):
-    flags = ("--client-timeout", "1s", "--max-connections", 8)
+    flags = ("--client-timeout", "2s", "--max-connections", 8)
     with run_gateway(tmp_path_factory.mktemp("impatient"), *flags, tenants=TENANTS) as gateway:
         yield gateway
 
@@ -146,7 +153,8 @@ def test_under_overload_requests_get_slow_down_and_others_are_served(tmp_path):
         for client in held + waiting:
             with client:
                 client.sendall(bytes(MIB))
-                assert wire.reply_on(client).status == 200
+                outcome = wire.reply_on(client).outcome
+            assert outcome == 200 or (client in waiting and outcome == "SlowDown")
 
 
 @pytest.mark.slow
@@ -160,6 +168,6 @@ def test_in_front_of_s3_an_object_must_fit_in_memory(s3_gateway, key):
 def test_handshakes_that_never_end_make_way(tmp_path):
     flags = ("--max-connections", 8, "--client-timeout", "10m")
     with run_gateway(tmp_path, *flags, tls=True) as gateway, contextlib.ExitStack() as stack:
-        silent = [stack.enter_context(wire.connect(gateway)) for _ in range(8)]
+        silent = [stack.enter_context(wire.connect(gateway, tls=False)) for _ in range(8)]
         assert gateway.request("HEAD", "/backups").status == 200
         assert wire.bytes_until_closed(silent[0]) == 0

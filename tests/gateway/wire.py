@@ -4,14 +4,19 @@ import contextlib
 import hashlib
 import http.client
 import socket
+import ssl
 from urllib.parse import urlsplit
 
 from tests.support.gateway import Reply
 
 
-def connect(gateway):
+def connect(gateway, tls=True):
     url = urlsplit(gateway.endpoint)
-    return socket.create_connection((url.hostname, url.port), timeout=60)
+    client = socket.create_connection((url.hostname, url.port), timeout=60)
+    if tls and gateway.ca_bundle:
+        context = ssl.create_default_context(cafile=gateway.ca_bundle)
+        return context.wrap_socket(client, server_hostname=url.hostname)
+    return client
 
 
 def begin(gateway, method, target, headers, tenant="alice"):

@@ -83,6 +83,7 @@ class Connections(web.Server):
         """Whether between requests or within their headers."""
         while True:
             await asyncio.sleep(min(1.0, self._timeout / 4))
+            await asyncio.sleep(_TICK / 10)  # if this process was held up, it reads first
             self._drop_idle(self._timeout)
 
     async def drain(self) -> None:
