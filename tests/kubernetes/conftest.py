@@ -1,9 +1,11 @@
 """One cluster serves all these tests: mark them `slow` and `xdist_group("kubernetes")`."""
 
+import os
+
 import pytest
 
 from tests.support.ceph import PROGRAMS, run_ceph
-from tests.support.programs import require
+from tests.support.programs import require, unavailable
 
 
 @pytest.fixture(scope="session")
@@ -11,6 +13,8 @@ def running_cluster(tmp_path_factory):
     from tests.support.kube.cluster import run_cluster  # slow to import
 
     require(*PROGRAMS)
+    if os.geteuid():
+        unavailable("volumes are loop devices, which need root")
     with (
         run_ceph(tmp_path_factory.mktemp("ceph")) as ceph,
         run_cluster(tmp_path_factory.mktemp("kube"), ceph) as cluster,

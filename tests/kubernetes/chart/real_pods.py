@@ -24,6 +24,13 @@ from tests.support.minio import ACCESS_KEY, SECRET_KEY, run_minio
 IMAGE = "localhost/blockhaul:tried"
 NAMESPACE = "default"
 S3_KEYS = {"AWS_ACCESS_KEY_ID": ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": SECRET_KEY}
+TENANTS = """\
+[tenants.a]
+access-key = "tenant-a"
+secret-key = "0123456789abcdef"
+prefix = "a"
+role = "maintain"
+"""
 
 
 def run_pod(plane, name, spec, has_arrived):
@@ -155,10 +162,7 @@ def main(folder):
         plane.start_controllers()
         start_node(plane, [folder / "pause.tar", folder / "image.tar"])
         store = S3_KEYS | {"AWS_ENDPOINT_URL": minio.endpoint, "AWS_EC2_METADATA_DISABLED": "true"}
-        tenant = (
-            '[tenants.a]\naccess-key = "tenant-a"\nsecret-key = "0123456789abcdef"\nprefix = "a"\n'
-        )
-        secrets = {"s3": store, "admin": {"token": "t" * 32}, "tenants": {"tenants.toml": tenant}}
+        secrets = {"s3": store, "admin": {"token": "t" * 32}, "tenants": {"tenants.toml": TENANTS}}
         for name, data in secrets.items():
             plane.api.create("Secret", name, NAMESPACE, stringData=data)
         values = (

@@ -18,7 +18,7 @@ def mounts(tmp_path, monkeypatch):
     return folder
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def running_service():
     with contextlib.ExitStack() as stack:
         yield ScriptedService(stack)

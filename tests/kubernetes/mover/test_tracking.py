@@ -116,11 +116,12 @@ def test_data_that_is_said_to_be_a_hole_is_found(disk, service):
 
 def test_a_service_that_says_nothing_changed_is_not_taken_at_its_word(disk, service):
     disk.back_up("first")
-    disk.content[:] = noise(MIB, seed=1)
-    service.answer = lambda call, context: []
-    assert (
-        "though it was said not to" in disk.back_up("second", base_handle="first").tracking["disk"]
-    )
+    disk.content[:] = noise(256 * KIB, seed=1) + bytes(768 * KIB)
+    disk.content[900 * KIB] = 1
+    lie = encode_reply(VARIABLE, MIB, [(0, 256 * KIB)])  # that a few spots would not show
+    service.answer = lambda call, context: [] if call.base else [lie]
+    result = disk.back_up("second", base_handle="first")
+    assert "though it was said not to" in result.tracking["disk"]
 
 
 @pytest.mark.slow

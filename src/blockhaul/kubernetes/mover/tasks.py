@@ -1,5 +1,6 @@
 """What each kind of order does with the repository. Each may be done twice."""
 
+from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from msgspec.structs import asdict
@@ -142,7 +143,8 @@ def _forget(
             f"there is no time zone {task.zone!r}; give one such as Europe/Berlin"
         ) from None
     try:
-        result = repository.forget_by_rules(api.Keep(**asdict(task.keep)), tags=task.tag, zone=zone)
+        keep = api.Keep(**asdict(task.keep))
+        result = repository.forget_by_rules(keep, names=task.names, tags=task.tag, zone=zone)
     except api.NoSnapshotError:
         return orders.Forgotten(forgotten=0, kept=0)
     return orders.Forgotten(forgotten=len(result.forgotten), kept=len(result.kept))
@@ -151,10 +153,8 @@ def _forget(
 def _prune(
     repository: api.Repository, task: orders.Prune, budget: api.Budget, observer: api.Observer
 ) -> orders.Pruned:
-    if task.grace is None:
-        result = repository.prune(budget=budget)
-    else:
-        result = repository.prune(grace=task.grace, budget=budget)
+    given: dict[str, Any] = {key: value for key, value in asdict(task).items() if value is not None}
+    result = repository.prune(**given, budget=budget)
     if result.waiting_for:
         observer.warning("backups are running, so the next prune finishes this one")
     return orders.Pruned(bytes_freed=result.bytes_freed)

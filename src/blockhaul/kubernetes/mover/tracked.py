@@ -1,6 +1,7 @@
 """A snapshot's device with what a tracker knows of it. A tracker's failure only costs time."""
 
 import random
+import re
 import threading
 from collections.abc import Callable, Iterator
 
@@ -27,8 +28,8 @@ class TrackedVolume(api.Volume):
         self._block_size = block_size
         self._warn = warn
         self._prefix = f"csi {claim.driver} {claim.claim_uid} "
-        self.token = self._prefix + claim.handle
-        self._changed: Marks | None = None
+        self.token = f"{self._prefix}{self.size} {claim.handle}"
+        self._old_size = 0
         self._allocated: Marks | None = None
         self._mapping = threading.Lock()
 
@@ -36,28 +37,33 @@ class TrackedVolume(api.Volume):
         self._device.read_into(buffer, offset)
 
     def changes_since(self, token: str) -> list[api.Extent]:
-        changed, base = Marks(self.size, self._block_size), self._claim.base_handle
-        if token != self.token:  # which is that of a checkpoint, by an earlier attempt
-            if isinstance(self._tracker, api.UntrackedError):
-                raise self._tracker
-            if not token.startswith(self._prefix):
-                raise api.UntrackedError("the last backup was of another PVC, or it was made anew")
-            if base is None or token != self._prefix + base:
-                raise api.UntrackedError("the VolumeSnapshot of the last backup is gone")
-            self._tracker.mark_changes(base, changed)
-        self._changed = changed
+        if token == self.token:  # that of a checkpoint, by an earlier attempt
+            return []
+        if isinstance(self._tracker, api.UntrackedError):
+            raise self._tracker
+        old = re.fullmatch(re.escape(self._prefix) + r"(\d{1,20}) (.*)", token, re.DOTALL)
+        if old is None:
+            raise api.UntrackedError("the last backup was of another PVC, or it was made anew")
+        if old[2] != self._claim.base_handle:
+            raise api.UntrackedError("the VolumeSnapshot of the last backup is gone")
+        changed = Marks(self.size, self._block_size)
+        self._tracker.mark_changes(old[2], changed)
+        self._old_size = int(old[1])
         return list(changed.marked(0, self.size))
 
     def extents(self, offset: int, length: int) -> Iterator[api.Extent]:
-        # An incremental asks only about its changes, which spares it the list of all that exists.
-        if self._changed and not any(self._changed.unmarked(offset, length)):
-            return self._changed.marked(offset, length)
-        return self._allocation().marked(offset, length)
+        """After a delta, only what has grown has holes.
+
+        That spares an incremental the list of all that exists. And if the delta proves wrong,
+        the full read that follows does not lean on the same tracker.
+        """
+        if known := max(0, min(length, self._old_size - offset)):
+            yield api.Extent(offset, known)
+        if known < length:
+            yield from self._allocation().marked(offset + known, length - known)
 
     def data_size(self) -> int:
-        if self._changed and not self._allocated:
-            return self.size
-        return sum(extent.length for extent in self._allocation().marked(0, self.size))
+        return sum(extent.length for extent in self.extents(0, self.size))
 
     def _allocation(self) -> Marks:
         with self._mapping:
