@@ -7,7 +7,7 @@ import pytest
 from blockhaul.stores.s3.store import S3Store
 from tests.stores import test_contract as contract
 
-pytestmark = pytest.mark.xdist_group("gateway")
+pytestmark = [pytest.mark.xdist_group("gateway"), pytest.mark.slow]
 
 globals().update({name: test for name, test in vars(contract).items() if name.startswith("test_")})
 
