@@ -132,6 +132,19 @@ class FileVolume(WritableVolume):
         )
 
 
+@contextlib.contextmanager
+def open_file_volume(
+    path: str | os.PathLike[str], label: str, *, writable: bool = False
+) -> Iterator[FileVolume]:
+    """A file or device that exists, at the size that it has. The caller keeps other writers out."""
+    with explained(f"open {label}"):
+        file = DiskFile(os.open(path, os.O_RDWR if writable else os.O_RDONLY), writable=writable)
+    with contextlib.closing(file):
+        with explained(f"find the size of {label}"):
+            volume = FileVolume(file, label)
+        yield volume
+
+
 def file_identity(path: str | os.PathLike[str]) -> str:
     # Links stay unresolved: /dev/vg/lv is the lasting name, and /dev/dm-3 is not.
     return f"{host_name()}:{path_text(os.path.abspath(path))}"

@@ -43,7 +43,7 @@ class EarlyArguments(NamedTuple):
 
 @dataclass(frozen=True)
 class CephLogin:
-    """In place of CEPH_CONF and the user in CEPH_ARGS, for a process that meets several clusters."""
+    """In place of CEPH_CONF and the user in CEPH_ARGS, for a process with several clusters."""
 
     conf: str
     user: str = "admin"

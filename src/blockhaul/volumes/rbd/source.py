@@ -18,6 +18,7 @@ from blockhaul.volumes.rbd.cluster import Cluster, connect
 from blockhaul.volumes.rbd.image import MIGRATING, Image, Snapshot, find_image, open_image
 from blockhaul.volumes.rbd.library import CephError
 from blockhaul.volumes.rbd.place import Place
+from blockhaul.volumes.rbd.settings import CephLogin
 from blockhaul.volumes.rbd.spec import Spec
 from blockhaul.volumes.rbd.tokens import Token
 from blockhaul.volumes.rbd.volume import SourceVolume, unique_id
@@ -33,14 +34,23 @@ def _belongs_to(owner: str | None, name: str) -> bool:
 
 
 class RbdSource(Source):
-    def __init__(self, locator: str) -> None:
+    def __init__(
+        self,
+        locator: str,
+        login: CephLogin | None = None,
+        *,
+        never_rolled_back_to: Callable[[str], bool] = lambda name: False,
+    ) -> None:
+        """Diffs are slower for each older snapshot that the image may be rolled back to."""
+        self._login = login
+        self._never_rolled_back_to = never_rolled_back_to
         self._spec = Spec.parse(locator)
         self.identity = self._spec.identity
         self._claimed: Image | None = None
 
     @contextlib.contextmanager
     def claim(self, request: Request) -> Iterator[None]:
-        with connect(request.sleep) as cluster, contextlib.ExitStack() as stack:
+        with connect(request.sleep, self._login) as cluster, contextlib.ExitStack() as stack:
             image = self._find(cluster)
             if request.owner is not None:
                 self._keep_others_out(stack, image, request.owner, request.warn)
@@ -54,7 +64,7 @@ class RbdSource(Source):
         image, owner = self._claimed, request.owner
         assert image, "a source is claimed first"
         if self._spec.snapshot is not None or owner is None:
-            yield self._open(image, self._spec.snapshot, request, lambda _: False)
+            yield self._open(image, self._spec.snapshot, request, self._never_rolled_back_to)
             return
         _refuse_if_migrating(image)
         name = f"blockhaul-{owner}-{os.urandom(6).hex()}"
@@ -74,7 +84,7 @@ class RbdSource(Source):
         _tidy(image, earlier, request.warn)
 
     def untrack(self, owner: str | None, *, dry_run: bool = False) -> Sequence[str]:
-        with connect() as cluster, contextlib.ExitStack() as stack:
+        with connect(login=self._login) as cluster, contextlib.ExitStack() as stack:
             image = self._find(cluster)
             self._keep_others_out(stack, image, owner or EVERY_OWNER, None)
             names = [snapshot.name for snapshot in _owned_now(image, owner)]

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from blake3 import blake3
 
@@ -14,8 +14,9 @@ from blockhaul.volumes.rbd.claim import claim_in_cluster
 from blockhaul.volumes.rbd.cluster import connect
 from blockhaul.volumes.rbd.image import Image, find_image, open_image
 from blockhaul.volumes.rbd.place import Place
+from blockhaul.volumes.rbd.settings import CephLogin
 from blockhaul.volumes.rbd.spec import Spec
-from blockhaul.volumes.rbd.volume import TargetVolume
+from blockhaul.volumes.rbd.volume import MappedTarget, TargetVolume
 from blockhaul.volumes.target import in_use, needs_overwrite
 
 PARTIAL = "blockhaul-partial-"
@@ -43,6 +44,25 @@ def open_target(locator: str, size: int, rules: TargetRules, job: Job) -> Iterat
         else:
             with _create(place, spec.image, size, job) as volume:
                 yield Target(volume, is_new=True)
+
+
+@contextlib.contextmanager
+def open_rbd_volume(
+    locator: str, login: CephLogin | None, warn: Callable[[str], None]
+) -> Iterator[MappedTarget]:
+    """An image that exists, at the size that it has. The caller keeps other writers out."""
+    spec = Spec.parse(locator)
+    with connect(login=login) as cluster:
+        action = f"open {spec.identity}"
+        place = cluster.run(action, lambda: Place(cluster, spec.pool, spec.namespace))
+        if spec.snapshot is not None or (image := _find(place, spec.image)) is None:
+            raise VolumeError(f"there is no image {locator}; see `rbd ls {place.label}`")
+
+        def open_volume() -> MappedTarget:
+            writable = open_image(place, image.id, image.label, writable=True).kept_open()
+            return MappedTarget(writable, warn)
+
+        yield cluster.run(action, open_volume)
 
 
 def _find(place: Place, name: str) -> Image | None:

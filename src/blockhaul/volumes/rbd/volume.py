@@ -182,3 +182,9 @@ class TargetVolume(_ImageVolume, WritableVolume):
 
     def flush(self) -> None:
         self._image.cluster.run(f"flush {self._image.label}", self._image.flush)
+
+
+class MappedTarget(TargetVolume):
+    def allocated(self) -> list[Extent]:
+        """Where it holds data now, as far as a diff can be trusted."""
+        return [Extent(start, end - start) for start, end in self._differ.allocated(self.size)]
