@@ -1,5 +1,6 @@
 """Serves `Ceph.call` through Ceph's own Python binding, which shares no code with blockhaul's."""
 
+import hashlib
 import pickle
 import sys
 
@@ -45,9 +46,24 @@ class Client:
 
     @staticmethod
     def use(image, method, arguments):
+        if method == "content":
+            return content(image)
         result = getattr(image, method)(*arguments)
         image.flush()
         return list(result) if method in ("list_snaps", "watchers_list") else result
+
+
+def content(image):
+    """The size, and the SHA-1 of each MiB that is not all zeros."""
+    size, step, starts = image.size(), 1 << 20, set()
+
+    def note(offset, length, exists):
+        starts.update(range(offset - offset % step, offset + length, step))
+
+    image.diff_iterate(0, size, None, note)
+    blocks = ((at, image.read(at, min(step, size - at))) for at in sorted(starts))
+    zeros = bytes(step)
+    return size, {at: hashlib.sha1(it).hexdigest() for at, it in blocks if not zeros.startswith(it)}
 
 
 def serve():

@@ -1,0 +1,62 @@
+"""What Cinder's own drivers wrote before the switch."""
+
+import pytest
+
+from tests.support.cinder import BLOCKHAUL
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cinder"), pytest.mark.timeout(900)]
+
+
+def old_data(cloud, chain):
+    names = [*cloud.objects("volume_"), *cloud.cinder.ceph.call("backups/", "list")]
+    return [name for name in names if chain.volume in name]
+
+
+@pytest.mark.parametrize("driver", ["s3", "ceph"])
+def test_they_are_restored_and_deleted_with_no_migration(cloud, cinder, driver):
+    api, chain = cinder.api(f"old-{driver}"), cloud.old[driver][0]
+    full, incremental = chain.backups
+    if driver == "s3":  # importing a record overwrites the name of its driver
+        record = api.call("GET", f"backups/{incremental}/export_record")
+        cinder.sql("delete from backups where id = %s", incremental)
+        api.call("POST", "backups/import_record", record)
+        api.expect("backup", incremental)
+    restored = api.restore(incremental)
+    assert cinder.content(restored)[1] == chain.contents[1]
+    assert api.show("volume", restored)["metadata"]["from"] == driver
+
+    ours = api.backup(chain.volume, incremental=True)  # Cinder gives it the old one as its parent
+    assert old_data(cloud, chain)
+    for backup in (ours, incremental, full):
+        api.delete("backup", backup)
+    assert not old_data(cloud, chain)
+
+
+def test_the_migration_moves_them_and_deletes_the_old_data(cloud, cinder):
+    chains = {driver: chains[1] for driver, chains in cloud.old.items()}
+    (s3_full, s3_child), (ceph_full, ceph_child) = (each.backups for each in chains.values())
+
+    def migrate(*arguments):
+        return cinder.run("blockhaul.cinder.command", "migrate", *arguments)
+
+    partly = migrate(s3_full, ceph_child)
+    assert partly.returncode == 1
+    assert f"{s3_full}: backup {s3_child} builds on it" in partly.stderr
+    assert f"moved {ceph_child}" in partly.stdout
+    listed = migrate("--dry-run").stdout
+    assert listed.index(s3_child) < listed.index(s3_full)
+    assert (ceph_full in listed, ceph_child in listed) == (True, False)
+    rest = migrate(s3_full, s3_child, ceph_full)
+    assert (rest.returncode, rest.stdout.splitlines()[-1]) == (0, "moved 3 backups; 0 failed")
+
+    restores = []
+    for driver, chain in chains.items():
+        assert not old_data(cloud, chain)
+        query = "select distinct service from backups where volume_id = %s"
+        assert cinder.sql(query, chain.volume) == ((BLOCKHAUL,),)
+        api = cinder.api(f"old-{driver}")
+        for backup, blocks in zip(chain.backups, chain.contents, strict=True):
+            restores.append((driver, api, api.start("volume", size=1, backup_id=backup), blocks))
+    for driver, api, volume, blocks in restores:
+        assert api.expect("volume", volume)["metadata"]["from"] == driver
+        assert cinder.content(volume)[1] == blocks
