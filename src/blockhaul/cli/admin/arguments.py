@@ -14,7 +14,8 @@ def parse_fleet(words: list[str]) -> Namespace:
             "a token is never an argument, where other users could see it; "
             "use BLOCKHAUL_HUB_TOKEN or --token-file"
         )
-    parsers = {action: command_parser(f"fleet {action}", *ACTIONS[action]) for action in ACTIONS}
+    possible = [action for action in ACTIONS if action.split()[0] in words] or ["status"]
+    parsers = {action: command_parser(f"fleet {action}", *ACTIONS[action]) for action in possible}
     for action, parser in parsers.items():
         add_action_options(parser, action)
     takes_value = set().union(*(parser.options_with_values() for parser in parsers.values()))

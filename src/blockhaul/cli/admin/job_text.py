@@ -69,6 +69,7 @@ def job_facts(job: Job) -> dict[str, object]:
 
 def _result_facts(result: Result) -> dict[str, object]:
     fields, proof = msgspec.structs.asdict(result), result.proof
+    longest_first = sorted(result.stages.items(), key=lambda stage: -stage[1])
     facts = {
         "snapshot": result.snapshot,
         "snapshots": result.snapshots,
@@ -77,7 +78,7 @@ def _result_facts(result: Result) -> dict[str, object]:
             for name, value in fields.items()
             if name == "size" or name.startswith("bytes_")
         },
-        "stages": {name: duration_text(seconds) for name, seconds in result.stages.items()},
+        "stages": {name: duration_text(seconds) for name, seconds in longest_first},
         "tracking": result.tracking or None,
         "warnings": result.warnings,
         "proved": proof and f"{size_text(proof.bytes)} were read back, and matched their hashes",

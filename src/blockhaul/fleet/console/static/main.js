@@ -12,8 +12,6 @@ import { closeDialog } from "./parts/dialog.js";
 import { applyTheme, shell } from "./parts/shell.js";
 
 const root = document.getElementById("app");
-// For each address, the row that had the focus, so that Back returns to it.
-const lastRows = new Map();
 let rowToFocus = null;
 
 function draw() {
@@ -50,7 +48,7 @@ function navigate() {
   rowToFocus = null;
   show(page, route);
   if (isOtherPage) {
-    rowToFocus = lastRows.get(location.hash);
+    rowToFocus = history.state?.row;
     scrollTo(0, 0);
   } else if (isOtherRows) {
     document.querySelector("[data-paged]")?.scrollIntoView({ block: "nearest" });
@@ -58,9 +56,11 @@ function navigate() {
   if (isOtherPage || document.activeElement === document.body) focusMain();
 }
 
+root.addEventListener("click", ({ target }) => {
+  const row = target.closest("[data-row] a")?.closest("[data-row]");
+  if (row) history.replaceState({ row: row.dataset.row }, ""); // Back returns to it
+});
 root.addEventListener("focusin", ({ target }) => {
-  const row = target.closest("[data-row]");
-  if (row) lastRows.set(location.hash, row.dataset.row);
   if (!target.matches("main")) rowToFocus = null;
 });
 addEventListener("hashchange", navigate);

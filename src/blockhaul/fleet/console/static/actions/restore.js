@@ -102,6 +102,9 @@ async function review(source, given) {
   const runner = await get(path`/spokes/${given.spoke}`);
   if (!runner.kinds.includes("restore") || !runner.targets.length)
     throw new Error(`The file of ${runner.name} allows no restores`);
+  // Only the spoke can tell that a target fits. This much tells that it cannot.
+  if (!runner.targets.some((pattern) => given.target.startsWith(pattern.split(/[*?[]/)[0])))
+    throw new Error(`The file of ${runner.name} does not allow that target`);
   // Each spoke has its own name for a repository.
   const location = source.home.repositories.find(
     ({ name }) => name === backup.task.repository,
@@ -141,7 +144,7 @@ function confirming(request, volume, backup, runner, victim) {
     title: overwrite ? "Overwrite this target?" : "Start this restore?",
     body: [
       facts({
-        Volume: `${volume.name} of ${volume.spoke_name}`,
+        Volume: volume.name,
         Snapshot: snapshotText(backup),
         Member: request.member,
         Path: request.paths[0],

@@ -34,9 +34,10 @@ export function duration(seconds, roughly = false) {
   return `${Math.floor(whole / length)} ${name}${rest ? ` ${rest} ${smaller[0]}` : ""}`;
 }
 
-export function percent(share) {
+/** Rounded down by default, so that only the whole is 100%. */
+export function percent(share, round = Math.floor) {
   const hundredths = share * 100;
-  return hundredths > 0 && hundredths < 1 ? "<1%" : `${Math.floor(hundredths + 1e-9)}%`;
+  return hundredths > 0 && hundredths < 1 ? "<1%" : `${round(hundredths + 1e-9)}%`;
 }
 
 /** In the browser's time zone, as 2026-03-01 14:30. */

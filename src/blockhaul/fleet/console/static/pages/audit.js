@@ -9,14 +9,16 @@ const only = (name, text) =>
   h("a", { href: refiltered({ [name]: text }), title: `Only ${text}` }, text);
 const COLUMNS = [
   { title: "Time", width: 11.5, cell: ({ time }) => dateTime(time, true) },
-  { title: "Who", width: 10, cell: ({ actor }) => only("actor", actor) },
+  { title: "Who", width: 8, cell: ({ actor }) => only("actor", actor) },
   {
     title: "Action",
-    width: 14,
-    cell: ({ action, allowed }) => [only("action", action), !allowed && [" ", badge("refused")]],
+    width: 10.5,
+    class: "wraps",
+    cell: ({ action, allowed }) =>
+      h("span", {}, only("action", action), !allowed && [" ", badge("refused")]),
   },
-  { title: "Subject", cell: ({ subject }) => clipped(subject) },
-  { title: "Detail", cell: ({ detail }) => clipped(detail, { class: "muted" }) },
+  { title: "Subject", width: 10, cell: ({ subject }) => clipped(subject) },
+  { title: "Detail", class: "wraps", cell: ({ detail }) => clipped(detail, { class: "muted" }) },
   { title: "From", width: 8.5, cell: ({ address }) => clipped(address) },
 ];
 

@@ -37,8 +37,8 @@ export function view(job) {
       result && card("Result", null, outcome(result)),
       result?.stages &&
         card("Where the time went", null, h("div.padded", {}, stages(result.stages))),
+      result?.proof && card("Proof", null, proof(result.proof)),
     ),
-    result?.proof && card("Proof", null, proof(result.proof)),
     job.failures.length > 0 && card("Failed attempts", null, failures(job)),
   ];
 }

@@ -22,7 +22,10 @@ export const load = (route) => loadList("/problems", route, ["kind", "spoke"], {
 export function view(problems) {
   const { summary } = live;
   const count = sum(Object.values(summary.problems));
-  const about = count ? `${counted(count, "problem needs", "problems need")} attention.` : null;
+  const about = count > 0 && [
+    `${counted(count, "problem needs", "problems need")} attention. `,
+    unprotected(summary.volumes),
+  ];
   const controls = (count > 0 || problems.isFiltered) && [
     searchBox("Search problems"),
     choices("kind", KINDS, summary.problems),
@@ -129,17 +132,12 @@ function whyEmpty({ spokes, volumes }) {
       command: isAdmin() && "blockhaul fleet enrol site-a",
     };
   }
-  const text = volumes.unprotected
-    ? [
-        "But ",
-        h(
-          "a",
-          { href: href("volumes", null, { state: "unprotected" }) },
-          counted(volumes.unprotected, "volume has", "volumes have"),
-          " no policy",
-        ),
-        ".",
-      ]
-    : "No job is failing, and no volume is past its objective.";
+  const text = unprotected(volumes) ?? "No volume is past its objective, and no spoke is offline.";
   return { tone: "good", icon: "check", title: "Nothing is failing", text };
+}
+
+function unprotected(volumes) {
+  if (!volumes.unprotected) return null;
+  const text = `${counted(volumes.unprotected, "volume has", "volumes have")} no policy`;
+  return [h("a", { href: href("volumes", null, { state: "unprotected" }) }, text), "."];
 }

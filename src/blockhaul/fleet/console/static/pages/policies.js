@@ -11,7 +11,7 @@ const COLUMNS = [
     title: "Schedule",
     cell: ({ policy }) => [
       h("code", {}, policy.schedule),
-      h("span.muted", {}, ` ${policy["time-zone"]}`),
+      h("span.muted", {}, ` · ${policy["time-zone"]}`),
     ],
   },
   {

@@ -90,7 +90,7 @@ function timing({ policy, next_run }) {
     Sources: codes(select.sources) ?? "all",
     Labels: pairs(select.labels),
     Except: codes(select.exclude),
-    Schedule: [codes([policy.schedule]), ` in ${policy["time-zone"]}`],
+    Schedule: [codes([policy.schedule]), ` · ${policy["time-zone"]}`],
     Jitter: policy.jitter !== "0" && policy.jitter,
     Window: policy.window,
     "Next run": !policy.paused && exactly(next_run),

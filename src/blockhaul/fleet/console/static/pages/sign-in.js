@@ -12,6 +12,8 @@ export function signInPage() {
       "form.card.stack",
       { onsubmit: submit },
       h("h1.brand", {}, h("img", { src: "console/icon.svg", alt: "" }), "blockhaul"),
+      // A password manager files the token under this name.
+      h("input", { name: "username", value: "token", autocomplete: "username", hidden: true }),
       h(
         "div.field",
         {},

@@ -63,7 +63,7 @@ export function view({ volume, spoke, problems, jobs, plotted, backups }) {
       "aria-label": `Restore the backup of ${dateTime(job.finished, true)}`,
     });
   const list = listing(jobs, {
-    draw: (items) => jobTable(items, { omit: ["Volume"], action: restoreThis }),
+    draw: (items) => jobTable(items, { omit: ["Volume"], action: restoreThis, dated: true }),
     empty: {
       icon: "jobs",
       title: "It has never been backed up",

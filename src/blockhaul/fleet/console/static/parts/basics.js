@@ -40,6 +40,14 @@ export function link(section, id, text, query) {
   return id == null ? NOTHING : h("a", { href: href(section, id, query), title: text }, text);
 }
 
+/** Of a job or a problem. Beside its spoke's name, it need not begin with that again. */
+export function volumeLink({ volume, volume_name, spoke_name }) {
+  if (volume == null) return NOTHING;
+  const prefix = `${spoke_name}:`;
+  const text = volume_name.startsWith(prefix) ? volume_name.slice(prefix.length) : volume_name;
+  return h("a", { href: href("volumes", volume), title: volume_name }, text || volume_name);
+}
+
 export function joined(items, separator = ", ") {
   return items.length ? items.flatMap((item, index) => (index ? [separator, item] : [item])) : null;
 }

@@ -2,10 +2,18 @@
 
 import { cancelButton } from "../actions/cancel.js";
 import { h } from "../core/dom.js";
-import { capitalized, counted, duration, percent, relative, size } from "../core/format.js";
+import {
+  capitalized,
+  counted,
+  dateTime,
+  duration,
+  percent,
+  relative,
+  size,
+} from "../core/format.js";
 import { now } from "../core/live.js";
 import { isAdmin } from "../core/session.js";
-import { badge, link, NOTHING, when } from "./basics.js";
+import { badge, link, NOTHING, volumeLink, when } from "./basics.js";
 import { clipped, table } from "./table.js";
 
 export function isActive(job) {
@@ -28,14 +36,18 @@ export function took({ started, finished, state }) {
 }
 
 /** `omit` names the columns that the page makes plain. `action` is for jobs that have ended. */
-export function jobTable(jobs, { omit = [], action } = {}) {
+export function jobTable(jobs, { omit = [], action, dated } = {}) {
   const columns = [
     { title: "Job", width: 5.5, cell: (job) => link("jobs", job.id, capitalized(job.kind)) },
     { title: "State", width: 8, cell: (job) => badge(jobState(job)) },
-    { title: "Volume", cell: (job) => link("volumes", job.volume, job.volume_name) },
-    { title: "Spoke", width: 10.5, cell: (job) => link("spokes", job.spoke, job.spoke_name) },
-    { title: "Progress or outcome", cell: outcome },
-    { title: "Created", width: 7, cell: (job) => when(job.created) },
+    { title: "Volume", cell: volumeLink },
+    { title: "Spoke", width: 8.5, cell: (job) => link("spokes", job.spoke, job.spoke_name) },
+    { title: "Progress or outcome", width: omit.includes("Volume") ? null : 16, cell: outcome },
+    {
+      title: "Created",
+      width: dated ? 9.5 : 6.5,
+      cell: (job) => (dated ? dateTime(job.created) : when(job.created)),
+    },
     { title: "Took", width: 7, class: "number", cell: (job) => took(job) ?? NOTHING },
     isAdmin() && {
       width: 6,

@@ -115,7 +115,7 @@ function bar({ parts, isFailure }, index, count, top, isCut) {
   if (isFailure) return h("rect.bar.bad", { ...place, y: HEIGHT - 5, height: 5 });
   let y = HEIGHT;
   const pieces = parts.map(([tone, value]) => {
-    const height = value && Math.max(1, (value / top) * HEIGHT);
+    const height = value && Math.max(tone === "bad" ? 6 : 1, (value / top) * HEIGHT);
     y -= height;
     return h("rect.bar", { class: tone, ...place, y, height });
   });

@@ -4,24 +4,20 @@ import { dismissButton } from "../actions/dismiss.js";
 import { h } from "../core/dom.js";
 import { href } from "../core/route.js";
 import { isAdmin } from "../core/session.js";
-import { badge, link, when } from "./basics.js";
+import { badge, link, volumeLink, when } from "./basics.js";
 import { clipped, table } from "./table.js";
 
 export function problemTable(problems, omit = []) {
   const columns = [
     { title: "Problem", width: 7.5, cell: (problem) => badge(problem.kind) },
-    {
-      title: "Volume",
-      width: 14,
-      cell: (problem) => link("volumes", problem.volume, problem.volume_name),
-    },
+    { title: "Volume", width: 12, class: "lead", cell: volumeLink },
     {
       title: "Spoke",
-      width: 10.5,
+      width: 9,
       cell: (problem) => link("spokes", problem.spoke, problem.spoke_name),
     },
-    { title: "What is wrong", cell: message },
-    { title: "Since", width: 7, cell: (problem) => when(problem.since) },
+    { title: "What is wrong", class: "wraps", cell: message },
+    { title: "Since", width: 6.5, cell: (problem) => when(problem.since) },
     isAdmin() && { width: 6, class: "end", cell: dismissButton },
   ];
   return table(
