@@ -1,6 +1,7 @@
 """Two replicas, through a pause, a kill and a crash of the database. benchmarks/fleet.py does this
 at full size."""
 
+import contextlib
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,7 +21,7 @@ def test_a_job_outlives_its_replicas_and_its_database(tmp_path, postgres, passwo
 
     def owner():
         with postgres.connect(database) as connection:
-            return connection.execute(OWNERS).fetchone()
+            return next(iter(connection.execute(OWNERS).fetchone() or []), None)
 
     try:
         for hub in hubs:  # both migrate at once
@@ -37,7 +38,10 @@ def test_a_job_outlives_its_replicas_and_its_database(tmp_path, postgres, passwo
 
         first.process.send_signal(signal.SIGSTOP)
         spoke.hub = second
-        assert spoke.report(order, "failed")
+        # As if it had been paused in a transaction, with the spoke's lock.
+        with contextlib.closing(postgres.connect(f"{database}?application_name={at_first}")) as its:
+            its.execute("BEGIN; SELECT * FROM blockhaul.spokes FOR UPDATE")
+            assert spoke.report(order, "failed")
         order = spoke.take()
         assert order["attempt"] == 2, "only a workflow grants a retry"
         assert eventually(owner) != at_first

@@ -33,7 +33,7 @@ def make_engine(settings: Settings, size: int, session: tuple[str, ...] = ()) ->
     if settings.database is None:
         return _sqlite(sqlite_path(settings), size)
     url = postgres_url(settings.database)
-    given = {"application_name": "blockhaul-hub", "client_encoding": "utf8", **_PATIENCE}
+    given = {"application_name": settings.replica, "client_encoding": "utf8", **_PATIENCE}
     arguments = {key: value for key, value in given.items() if key not in url.query}
     if settings.database_password:
         arguments["password"] = settings.database_password

@@ -16,7 +16,14 @@ from blockhaul.fleet.records import FailedAttempt, Job, Page
 from blockhaul.fleet.routes import JobQuery
 
 SCHEDULE = "schedule"
+STATE = "(state || '')"
+"""Finds jobs by their state alone, with the index on that."""
 _REPOSITORY = "(SELECT repository FROM spoke_repositories WHERE spoke = ? AND name = ?)"
+_INSERT = f"""INSERT INTO jobs (id, kind, spoke, spoke_name, volume, volume_name, policy,
+        requested_by, search, request, turn, task, terms, priority, created, not_before,
+        repository, destination)
+    VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, {_REPOSITORY}, {_REPOSITORY})
+    ON CONFLICT DO NOTHING"""
 _STATES = {"active": ["queued", "running"], "ended": ["succeeded", "failed", "cancelled"]}
 
 decode_task = msgspec.json.Decoder(Task).decode
@@ -40,25 +47,31 @@ class Draft:
 
 def add_job(tx: Transaction, draft: Draft) -> bool:
     """False if there is a job with its id, or one with its turn that has not ended."""
+    tx.wake(draft.about.spoke)
+    return tx.run(_INSERT, *_values(draft, tx.now)) > 0
+
+
+def add_jobs(tx: Transaction, drafts: list[Draft]) -> list[str]:
+    """As `add_job`, without a round trip for each. Returns the ids that there are now."""
+    tx.run_many(_INSERT, (_values(draft, tx.now) for draft in drafts))
+    made = tx.all("SELECT id, spoke FROM jobs WHERE id = ANY(?)", [draft.id for draft in drafts])
+    for job in made:
+        tx.wake(job.spoke)
+    return [job.id for job in made]
+
+
+def _values(draft: Draft, now: float) -> tuple[object, ...]:
     about, task = draft.about, draft.task
     kind = task.__struct_config__.tag
     priority = 0 if kind == "restore" else 1 if draft.requested_by != SCHEDULE else 2
-    added = tx.run(
-        f"""INSERT INTO jobs (id, kind, spoke, spoke_name, volume, volume_name, policy,
-            requested_by, search, request, turn, task, terms, priority, created, not_before,
-            repository, destination)
-        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, {_REPOSITORY}, {_REPOSITORY})
-        ON CONFLICT DO NOTHING""",
+    return (
         *(draft.id, kind, about.spoke, about.spoke_name, about.volume, about.volume_name),
         *(about.policy, draft.requested_by),
         searchable(draft.id, about.spoke_name, about.volume_name, about.policy),
         *(draft.request, draft.turn, encoded(task), encoded(draft.terms), priority),
-        *(tx.now, draft.not_before or tx.now),
+        *(now, draft.not_before or now),
         *(about.spoke, task.repository, about.spoke, task.to if isinstance(task, Copy) else None),
     )
-    if added:
-        tx.wake(about.spoke)
-    return bool(added)
 
 
 def subject_of(job: Row) -> Subject:
@@ -80,9 +93,9 @@ def list_jobs(tx: Transaction, asked: JobQuery) -> Page[Job]:
     query = Query("jobs", asked).where("kind = ?", asked.kind).where("volume = ?", asked.volume)
     query.where("spoke = ?", spoke_id(tx, asked.spoke))
     if asked.state in _STATES:
-        query.where("state = ANY(?)", _STATES[asked.state])
+        query.where(f"{STATE} = ANY(?)", _STATES[asked.state])
     else:
-        query.where("state = ?", asked.state)
+        query.where(f"{STATE} = ?", asked.state)
     if asked.policy:  # the jobs of a deleted policy are still found by its name
         name = tx.value("SELECT name FROM policies WHERE id = ?", asked.policy)
         query.where("policy = ?", name or asked.policy)

@@ -51,6 +51,8 @@ class Query:
         count_all: bool = True,
     ) -> Page[_Item]:
         """The columns of `key` must be selected, and together unique."""
+        if tx.is_postgres:  # the best index depends on how rare a filter's value is
+            tx.run("SET LOCAL plan_cache_mode = force_custom_plan")
         most = "" if count_all else f"LIMIT {MOST_COUNTED}"
         total = tx.value(f"SELECT count(*) FROM (SELECT 1 {self._rest()} {most}) c", *self._values)
         if cursor := self._listing.cursor:

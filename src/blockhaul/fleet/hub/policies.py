@@ -6,7 +6,7 @@ from blockhaul.fleet.hub import attempts, audit, coverage, problems
 from blockhaul.fleet.hub.audit import Caller
 from blockhaul.fleet.hub.clocks import next_run
 from blockhaul.fleet.hub.columns import encoded, moment, searchable
-from blockhaul.fleet.hub.jobs import SCHEDULE
+from blockhaul.fleet.hub.jobs import SCHEDULE, STATE
 from blockhaul.fleet.hub.paging import Query
 from blockhaul.fleet.hub.plans import Plan, all_plans, find_plan, stored_plan
 from blockhaul.fleet.hub.refusals import InvalidError
@@ -91,7 +91,7 @@ def _checked(policy: Policy, now: float) -> Plan:
 
 def _withdraw(tx: Transaction, plan: Plan, kinds: tuple[Kind, ...]) -> None:
     """Cancel its scheduled jobs that wait. Those that run go on, and so do their copies."""
-    waiting = """FROM jobs WHERE state = 'queued' AND policy = ? AND requested_by = ?
+    waiting = f"""FROM jobs WHERE {STATE} = 'queued' AND policy = ? AND requested_by = ?
         AND kind = ANY(?) AND kind <> 'copy'"""
     values = (plan.name, SCHEDULE, list(kinds))
     statement = f"SELECT id FROM spokes WHERE id IN (SELECT spoke {waiting}) ORDER BY id FOR UPDATE"

@@ -9,11 +9,20 @@ from blockhaul.fleet.hub.workflows import Workflows
 _RAREST_LOOK = 3600
 
 
-def beat(tx: Transaction, replica: str, stopped: bool = False) -> None:
+def beat(tx: Transaction, stopped: bool = False) -> None:
     tx.run(
         """INSERT INTO replicas (id, seen, stopped) VALUES (?, ?, ?)
         ON CONFLICT (id) DO UPDATE SET seen = excluded.seen, stopped = excluded.stopped""",
-        *(replica, tx.now, stopped),
+        *(tx.settings.replica, tx.now, stopped),
+    )
+
+
+def _end_transactions(tx: Transaction, replica: str) -> None:
+    """PostgreSQL times idle ones out, but not one that was paused in the middle of a statement."""
+    tx.run(
+        """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+        WHERE application_name = ? AND xact_start < now() - make_interval(secs => ?)""",
+        *(replica, tx.settings.dead_after),
     )
 
 
@@ -24,8 +33,8 @@ class Peers:
     work, and died before its next heartbeat. To take over from a live one is safe: DBOS fences it.
     """
 
-    def __init__(self, database: Database, workflows: Workflows, replica: str) -> None:
-        self._database, self._workflows, self._replica = database, workflows, replica
+    def __init__(self, database: Database, workflows: Workflows) -> None:
+        self._database, self._workflows = database, workflows
         self._heard: dict[str, tuple[float, float]] = {}
 
     def watch(self) -> None:
@@ -36,7 +45,8 @@ class Peers:
             is_news = peer.seen != seen
             silence = now - max(since, database.last_fault)
             is_dead = peer.stopped if is_news else silence > database.settings.dead_after
-            if is_dead and peer.id != self._replica:
+            if is_dead and peer.id != database.settings.replica:
+                database.write(_end_transactions, peer.id)
                 self._workflows.take_over(peer.id)
                 since = now + min((time.time() - peer.seen) / 10, _RAREST_LOOK)
             heard[peer.id] = (peer.seen, now if is_news else since)

@@ -70,12 +70,12 @@ def change_repository(
     if row is None:
         raise NotFoundError(f"no spoke has the repository '{wanted}'; list the repositories")
     tx.update("repositories", row.id, max_jobs=change.max_jobs)
-    for spoke in tx.column(
-        """SELECT DISTINCT spoke FROM jobs
-        WHERE state = 'queued' AND ? IN (repository, destination)""",
-        row.id,
-    ):
-        tx.wake(spoke)
+    for use in _USES:
+        waiting = (
+            f"SELECT spoke FROM jobs WHERE {use} = ? AND finished IS NULL AND state = 'queued'"
+        )
+        for spoke in tx.column(waiting, row.id):
+            tx.wake(spoke)
     audit.record(tx, caller, row.location, encoded(change))
     return _records(tx.all(f"SELECT {_COLUMNS} FROM repositories r WHERE id = ?", row.id))[0]
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import fcntl
 import gc
 import os
@@ -15,7 +16,6 @@ from aiohttp import web
 
 from blockhaul.fleet.hub import exchange, migrations, replicas, tokens
 from blockhaul.fleet.hub.admin_api import AdminApi
-from blockhaul.fleet.hub.columns import new_id
 from blockhaul.fleet.hub.database import FAULTS, Database
 from blockhaul.fleet.hub.lanes import Lane
 from blockhaul.fleet.hub.metrics import Metrics
@@ -44,14 +44,14 @@ def serve(settings: Settings, announce: Announce) -> None:
     with _listener(settings) as listener:
         if not settings.database:
             _keep_others_out(settings)
-        # With one id for every start, DBOS resumes a lone hub's workflows by itself.
-        replica = f"{socket.gethostname()}-{new_id()[:8]}" if settings.database else "only"
+            # With one name for every start, DBOS resumes a lone hub's workflows by itself.
+            settings = dataclasses.replace(settings, replica="only")
         with _explained(settings):
             database = _migrated(settings)
-            database.write(replicas.beat, replica)  # before it can own a workflow
-            workflows = Workflows(database, replica)
+            database.write(replicas.beat)  # before it can own a workflow
+            workflows = Workflows(database)
             workflows.launch()
-        upkeep = Upkeep(database, workflows, replica)
+        upkeep = Upkeep(database, workflows)
         asyncio.run(_serve(database, workflows, upkeep, listener, certificate, announce))
 
 

@@ -1,5 +1,6 @@
 """How one replica is set up."""
 
+import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,3 +25,5 @@ class Settings:
     dead_after: float = 15
     """A replica that is silent this long loses its locks and its workflows."""
     keep_history: float = 90 * 86400
+    replica: str = field(default_factory=lambda: f"blockhaul-hub-{secrets.token_hex(6)}")
+    """Its name to the other replicas, and to PostgreSQL."""

@@ -13,7 +13,7 @@ from blockhaul.fleet.hub import audit
 from blockhaul.fleet.hub.audit import Caller
 from blockhaul.fleet.hub.clocks import is_repeat, next_run
 from blockhaul.fleet.hub.columns import derived_id, new_id
-from blockhaul.fleet.hub.jobs import SCHEDULE, Draft, add_job
+from blockhaul.fleet.hub.jobs import SCHEDULE, Draft, add_jobs
 from blockhaul.fleet.hub.lookup import repository_id, repository_name
 from blockhaul.fleet.hub.plans import Plan, Terms, find_plan, stored_plan
 from blockhaul.fleet.hub.problems import Subject
@@ -45,19 +45,17 @@ def drafts_of_tick(tx: Transaction, policy: str, kind: Kind, time: float) -> lis
 def add_drafts(tx: Transaction, drafts: list[Draft]) -> None:
     statement = "SELECT id FROM spokes WHERE id = ANY(?) AND state <> 'revoked'"
     enrolled = set(tx.column(statement, list({draft.about.spoke for draft in drafts})))
-    for draft in drafts:
-        if draft.about.spoke in enrolled:
-            add_job(tx, draft)
+    add_jobs(tx, [draft for draft in drafts if draft.about.spoke in enrolled])
 
 
 def run_policy(tx: Transaction, caller: Caller, wanted: str) -> Submitted:
     """Now, whatever its window. A volume that waits from the last such run is left to that."""
-    plan, ids = find_plan(tx, wanted), []
+    plan, drafts = find_plan(tx, wanted), []
     for volume in _covered(tx, plan):
         task, turn = plan.backup(volume), derived_id("run", plan.id, volume.id)
         about = _about(plan, volume)
-        draft = Draft(new_id(), about, task, plan.backup_terms, caller.name, turn=turn)
-        ids += [draft.id] * add_job(tx, draft)
+        drafts.append(Draft(new_id(), about, task, plan.backup_terms, caller.name, turn=turn))
+    ids = add_jobs(tx, drafts)
     audit.record(tx, caller, plan.name, counted(len(ids), "job"))
     return Submitted(ids)
 

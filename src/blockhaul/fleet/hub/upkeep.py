@@ -19,8 +19,8 @@ _log = logging.getLogger(__name__)
 
 
 class Upkeep:
-    def __init__(self, database: Database, workflows: Workflows, replica: str) -> None:
-        self._database, self._workflows, self._replica = database, workflows, replica
+    def __init__(self, database: Database, workflows: Workflows) -> None:
+        self._database, self._workflows = database, workflows
         self._stopped = threading.Event()
         self._pulse = min(2, database.settings.dead_after / 5)
         self._last_beat = self._awake_since = time.monotonic()
@@ -36,16 +36,16 @@ class Upkeep:
         self._every(30, self._workflows.sync_schedules)
         self._every(min(60, settings.keep_history), self._tidy)
         if settings.database:
-            self._every(self._pulse, replicas.Peers(database, self._workflows, self._replica).watch)
+            self._every(self._pulse, replicas.Peers(database, self._workflows).watch)
             self._every(1, lambda: database.wakeups.listen(database.engine, self._stopped))
 
     def stop(self) -> None:
         """The others may then take over at once."""
         self._stopped.set()
-        self._database.write(replicas.beat, self._replica, True)
+        self._database.write(replicas.beat, True)
 
     def _beat(self) -> None:
-        self._database.write(replicas.beat, self._replica)
+        self._database.write(replicas.beat)
         if not self.is_ready:
             self._awake_since = time.monotonic()
         self._last_beat = time.monotonic()

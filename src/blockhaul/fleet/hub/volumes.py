@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from typing import Any, get_args
 
 from blockhaul.fleet.hub.columns import moment, moment_if
+from blockhaul.fleet.hub.jobs import STATE
 from blockhaul.fleet.hub.lookup import spoke_id
 from blockhaul.fleet.hub.paging import Query
 from blockhaul.fleet.hub.plans import find_plan
@@ -50,7 +51,7 @@ def summary(tx: Transaction) -> Summary:
         found = dict(tx.all(f"SELECT {column}, count(*) FROM {table} GROUP BY {column}"))
         return {kind: found.get(kind, 0) for kind in get_args(kinds)}
 
-    active = "SELECT count(*) FROM jobs WHERE state = ?"
+    active = f"SELECT count(*) FROM jobs WHERE {STATE} = ?"
     alive = "SELECT count(*) FROM replicas WHERE stopped = 0 AND seen > ?"
     return Summary(
         now=moment(tx.now),

@@ -28,13 +28,13 @@ _log = logging.getLogger(__name__)
 
 
 class Workflows:
-    def __init__(self, database: Database, replica: str) -> None:
+    def __init__(self, database: Database) -> None:
         self._database = database
         DBOS(
             config={
                 "name": APPLICATION,
                 "system_database_engine": make_engine(database.settings, _THREADS + 2),
-                "executor_id": replica,
+                "executor_id": database.settings.replica,
                 "application_version": WORKFLOW_VERSION,
                 "serializer": DBOSPortableJSONSerializer(),
                 "enable_otlp": False,

@@ -160,7 +160,9 @@ CREATE TABLE jobs (
     result TEXT
 );
 CREATE UNIQUE INDEX jobs_by_turn ON jobs (turn) WHERE finished IS NULL AND turn IS NOT NULL;
-CREATE INDEX jobs_by_state ON jobs (state, serial);
+-- On an expression, so that only what asks for it uses it. By day no job is queued, so the planner
+-- would take it to find one spoke's jobs, and at night read the whole backlog for each poll.
+CREATE INDEX jobs_by_state ON jobs ((state || ''), serial);
 CREATE INDEX jobs_by_spoke ON jobs (spoke, state, serial);
 CREATE INDEX jobs_by_volume ON jobs (volume, serial) WHERE volume IS NOT NULL;
 CREATE INDEX jobs_by_policy ON jobs (policy, serial) WHERE policy IS NOT NULL;
