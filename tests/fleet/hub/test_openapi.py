@@ -42,6 +42,11 @@ headers = {{ Authorization = "Bearer {credential}" }}
 [[operations]]
 include-operation-id = "enrol"
 headers = {{ Authorization = "Bearer {enrolment}" }}
+
+# Or it would shut itself out, and all that follows would be refused.
+[[operations]]
+include-operation-id = ["revoke-token", "revoke-spoke"]
+parameters = {{ "path.id" = "spare" }}
 """
 
 
@@ -50,6 +55,8 @@ def test_schemathesis_finds_no_server_error(tmp_path, postgres, password_options
     options = ["--lost-after", "1s", *password_options]  # so that no poll waits long
     with running_hub(tmp_path, *options, database=postgres.new_database()) as hub:
         spoke, fuzzed = ScriptedSpoke(hub), ScriptedSpoke(hub)
+        ScriptedSpoke(hub, "spare")
+        hub.call("POST", "/tokens", {"name": "spare", "role": "admin"})
         spoke.back_up()
         policy, job = spoke.policy(objective="1s"), fuzzed.start(retry={"attempts": 100})
         fuzzed.take()
@@ -66,5 +73,7 @@ def test_schemathesis_finds_no_server_error(tmp_path, postgres, password_options
         print(run.stdout, run.stderr, hub.log())
         assert run.returncode == 0
         assert "Traceback" not in hub.log()
+        assert hub.call("GET", "/whoami")["name"] == "admin"
+        assert fuzzed.send("poll", {"session": "new", "free": 0})[0] == 200
         served = re.findall(r'route="(.*)",status="20[04]"', hub.request("GET", "/metrics")[1])
         assert len(served) >= 18, "most requests were refused before they reached anything"

@@ -41,7 +41,6 @@ class Workflows:
                 "log_level": "ERROR",
                 "max_executor_threads": _THREADS,
                 "scheduler_polling_interval_sec": 5,
-                "notification_listener_polling_interval_sec": 0.5,
             }
         )
         self._register()
