@@ -22,7 +22,7 @@ from blockhaul.fleet.protocol import MOST_SLOTS
 _TICKS = "ticks"
 _THREADS = 6
 _JOBS_IN_A_TRANSACTION = 200
-_ALERT_PAUSES = (1, 2, 5, 15, 60, 300, 600, 1800, 3600)
+_ALERT_PAUSES = (1, 2, 5, 15, 60, *[300] * 24)  # none longer, since other events wait behind these
 _FORGOTTEN_AT_ONCE = 500
 _log = logging.getLogger(__name__)
 
