@@ -67,14 +67,16 @@ def name_volume_by_id(hub: HubClient, arguments: Namespace, spoke: str | None = 
 
 def find_volume(hub: HubClient, text: str, spoke: str | None = None) -> Volume:
     """By id, name or source. A text that fits several is refused, and never guessed at."""
+    if volume := _by_id(hub, text):  # first, so that no spoke can pose as it by a choice of name
+        return volume
     candidates = hub.items("list-volumes", VolumeQuery(limit=MOST_AT_ONCE, q=text, spoke=spoke))
     found: list[Volume] = [each for each in candidates if text in (each.name, each.source)]
     if len(found) > 1:
         named = ", ".join(f"{each.id} on {each.spoke_name}" for each in found[:_MOST_NAMED])
         more = " and more" * (len(found) > _MOST_NAMED)
         raise UsageError(f"{len(found):,} volumes are called {text}; give an id: {named}{more}")
-    if volume := found[0] if found else _by_id(hub, text):
-        return volume
+    if found:
+        return found[0]
     raise BlockhaulError(
         f"{spoke or 'the hub'} has no volume {text}; `blockhaul fleet volumes list` shows them"
     )

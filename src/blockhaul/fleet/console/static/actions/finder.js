@@ -79,6 +79,7 @@ export function openFinder() {
       draw();
       document.getElementById(`found-${chosen}`).scrollIntoView({ block: "nearest" });
     } else if (event.key === "Enter") {
+      event.preventDefault();
       await searching; // or quick typing would open a match for fewer letters
       if (found[chosen] && event.target.isConnected) open(found[chosen]);
     }

@@ -3,8 +3,7 @@
 
 import { setting } from "./settings.js";
 
-const CHORD_MILLISECONDS = 1500;
-let chordBegan = -Infinity;
+let lastWasG = false;
 
 export function listenForKeys() {
   document.addEventListener("keydown", (event) => {
@@ -22,12 +21,12 @@ function handle(event) {
   if (target.closest("[data-row]") && (key === "ArrowDown" || key === "ArrowUp")) {
     return moveAmongRows(key === "ArrowDown" ? 1 : -1);
   }
-  return key.length === 1 && setting("shortcuts") !== "off" && handleLetter(key, event.timeStamp);
+  return key.length === 1 && setting("shortcuts") !== "off" && handleLetter(key);
 }
 
-function handleLetter(key, time) {
-  const isInChord = time - chordBegan < CHORD_MILLISECONDS;
-  chordBegan = key === "g" && !isInChord ? time : -Infinity;
+function handleLetter(key) {
+  const isInChord = lastWasG;
+  lastWasG = key === "g" && !isInChord;
   if (isInChord) return press(`g ${key}`);
   if (key === "j" || key === "k") return moveAmongRows(key === "j" ? 1 : -1);
   if (key === "/") return press("/") || press("f");

@@ -14,7 +14,7 @@ export async function resumeSession(onChange) {
   whenChanged = onChange;
   addEventListener("storage", ({ key, newValue }) => {
     // Signing out in one tab signs out those that shared the token.
-    if (key === "blockhaul.token" && !newValue && !setting("token")) signOut();
+    if (session.identity && key === "blockhaul.token" && !newValue && !setting("token")) signOut();
   });
   if (!setting("token")) return whenChanged();
   try {
