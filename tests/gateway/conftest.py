@@ -57,6 +57,12 @@ def any_gateway(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.fixture(params=["gateway", pytest.param("s3_gateway", marks=pytest.mark.slow)])
+def either_store(request):
+    """A gateway in front of each kind of store, for what TLS has no bearing on."""
+    return request.getfixturevalue(request.param)
+
+
 @pytest.fixture
 def key():
     """A new one, of the tenant alice."""

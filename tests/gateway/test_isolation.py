@@ -37,8 +37,8 @@ ESCAPES = [
 ]
 
 
-def test_no_spelling_of_a_key_leaves_its_prefix(any_gateway):
-    gateway = any_gateway
+def test_no_spelling_of_a_key_leaves_its_prefix(either_store):
+    gateway = either_store
     for name in ("bob/x", "alice2/x"):
         gateway.request("PUT", f"/backups/{name}", b"private")
     before = gateway.request("GET", "/backups?list-type=2").body
@@ -51,13 +51,13 @@ def test_no_spelling_of_a_key_leaves_its_prefix(any_gateway):
     assert not (gateway.folder / "outside").exists()
 
 
-def test_no_listing_leaves_its_prefix(any_gateway):
+def test_no_listing_leaves_its_prefix(either_store):
     def listed(**query):
         text = "&".join(f"{k.replace('_', '-')}={quote(v, '')}" for k, v in query.items())
-        return any_gateway.request("GET", f"/backups?{text}", tenant="alice")
+        return either_store.request("GET", f"/backups?{text}", tenant="alice")
 
     for name in ("aaa/x", "bob/x"):
-        any_gateway.request("PUT", f"/backups/{name}", b"")
+        either_store.request("PUT", f"/backups/{name}", b"")
     for prefix in ("", "a", "alice", "bob/", "/alice/"):
         assert listed(prefix=prefix).outcome == "AccessDenied"
     for prefix in ("alice/../", "alice/../bob/", "alice/..", "alice//", "alice/./"):
@@ -104,24 +104,24 @@ def test_append_only_cannot_put_what_steers_a_prune_or_stands_in_its_way(gateway
     assert reply.outcome == "AccessDenied"
 
 
-def test_append_only_cannot_overwrite_or_delete(any_gateway):
+def test_append_only_cannot_overwrite_or_delete(either_store):
     target = f"/backups/site/probes/{os.urandom(8).hex()}"
 
     def outcome(method, body=None, headers=None):
-        return any_gateway.request(method, target, body, headers, "agent").outcome
+        return either_store.request(method, target, body, headers, "agent").outcome
 
     assert outcome("PUT", b"first") == 200
     assert outcome("PUT", b"second") == outcome("DELETE") == "AccessDenied"
     assert outcome("PUT", b"second", {"if-none-match": "*"}) == "PreconditionFailed"
-    assert any_gateway.request("GET", target).body == b"first"
+    assert either_store.request("GET", target).body == b"first"
 
 
 @pytest.mark.slow
-def test_each_role_does_its_work_and_no_more(any_gateway, monkeypatch, tmp_path):
+def test_each_role_does_its_work_and_no_more(either_store, monkeypatch, tmp_path):
     secret, disk, options = new_secret(), tmp_path / "disk", {"budget": own_budget()}
 
     def opened(tenant, how=Repository.open):
-        any_gateway.configure(monkeypatch, tenant)
+        either_store.configure(monkeypatch, tenant)
         return how("s3://backups/site", secret, retry=NO_RETRIES)
 
     opened(ADMIN, Repository.create).close()

@@ -183,12 +183,12 @@ def test_killing_one_of_two_replicas_fails_no_backup(tmp_path, monkeypatch):
     Repository.create(store / "site", secret).close()
 
     def back_up(number):
-        (disk := tmp_path / f"disk{number}").write_bytes(noise(6 * MIB, number))
+        (disk := tmp_path / f"disk{number}").write_bytes(noise(4 * MIB, number))
         with Repository.open("s3://backups/site", secret) as repo:
             return repo.backup(disk, budget=own_budget()).snapshot
 
     def kill_in_mid_upload(replica, uploaded):
-        if uploaded > 2 * MIB and not killed.is_set():
+        if uploaded > MIB and not killed.is_set():
             killed.set()
             (one, other)[replica].process.kill()
 
@@ -206,7 +206,7 @@ def test_killing_one_of_two_replicas_fails_no_backup(tmp_path, monkeypatch):
         assert repo.verify(read_data=True, budget=own_budget()).ok
         for number, snapshot in enumerate(snapshots):
             repo.restore(snapshot, back := tmp_path / f"back{number}", budget=own_budget())
-            assert back.read_bytes() == noise(6 * MIB, number)
+            assert back.read_bytes() == noise(4 * MIB, number)
 
 
 @pytest.mark.slow
