@@ -1,5 +1,6 @@
 """Backups and restores with --rdma, and what they say about the path."""
 
+import contextlib
 import functools
 import os
 import re
@@ -10,9 +11,13 @@ from pathlib import Path
 import pytest
 
 from blockhaul import KeyFile, Rdma, Repository
-from blockhaul.rdma.wire import TOKEN
+from blockhaul.rdma.errors import DeclinedError
+from blockhaul.rdma.wire import PREPARE_PATH, TOKEN, Prepare, RcToken
 from blockhaul.runtime.buffers import MIB
 from blockhaul.runtime.machine import has_rdma_device
+from blockhaul.stores.location import open_store
+from blockhaul.stores.s3.client import Client
+from blockhaul.stores.s3.rdma_channel import probing
 from tests.cli.conftest import bare  # noqa: F401
 from tests.cli.harness import CONTENT, spawn
 from tests.rdma.rig import IN_GUEST, WITH_GATEWAY
@@ -119,6 +124,17 @@ def test_a_forced_probe_of_minio_reads_once_and_writes_nothing(
     assert run(s3_location, "verify", "--read-data").status == 0
     refused = run(s3_location, "backup", "disk", "--rdma", "require", *TCP)
     assert refused.failed(1, "set it up on both ends, or give --rdma auto")
+
+
+@pytest.mark.slow
+def test_minio_declines_hipobj_and_stores_nothing(s3_location):
+    client = Client(bucket := s3_location.split("/")[2], 60)
+    request = Prepare("PUT", bucket, "key", 4096, 0, RcToken(17, bytes(16), 1), 1, 1)
+    with pytest.raises(DeclinedError, match="400"), probing(client, "key") as channel:
+        channel.send("POST", request.headers(), PREPARE_PATH)
+    client.close()
+    with contextlib.closing(open_store(f"s3://{bucket}")) as store:
+        assert list(store.list("")) == []
 
 
 @pytest.mark.slow
