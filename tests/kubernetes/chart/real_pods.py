@@ -52,7 +52,8 @@ def run_pod(plane, name, spec, has_arrived):
         return wait_for(arrived, f"the pod {name}", seconds=180)
     except AssertionError:
         print(plane.run("kubectl", "describe", "pod", name).stdout)
-        print(plane.run("kubectl", "logs", name, check=False).stdout)
+        for log in Path("/var/log/pods").glob(f"{NAMESPACE}_{name}_*/*/*.log"):
+            print(log.read_text())
         raise
 
 
