@@ -3,9 +3,9 @@
     python -m benchmarks.cinder_services zlib zstd blockhaul ten --work DIR
     python -m benchmarks.cinder_services tib --work DIR
 
-  zlib, zstd  Cinder's S3 driver, on 10 GiB holding 3 GB of random data in runs of 4 MiB, and then
-              an incremental after 1% of that data has changed in runs of 1 MiB
-  blockhaul   the same, and another incremental with the volume in use. It is restored and compared
+  zlib, zstd  Cinder's S3 driver, on 10 GiB holding 3 GB of random data in runs of 4 MiB. With zstd,
+              also an incremental after 1% of that data has changed in runs of 1 MiB
+  blockhaul   the same two, and another incremental with the volume in use, which is restored
   ten         ten backups at once, of 256 MiB each, with `memory = 1G`
   tib         1 TiB holding --tib-data GiB: blockhaul, which is read back, then Cinder's Ceph driver
 
@@ -106,8 +106,9 @@ class Bench:
                 rig.S3_DRIVER, {**self.s3, "backup_compression_algorithm": part}
             )
         self.timed(part, "full", volume)
-        self.change(volume, runs, part)
-        backup = self.timed(part, "incremental", volume, incremental=True)
+        if part != "zlib":  # its incremental does what zstd's does, and compresses more slowly
+            self.change(volume, runs, part)
+            self.timed(part, "incremental", volume, incremental=True)
         if part != "blockhaul":
             self.empty_the_store("volume_")
             return

@@ -188,7 +188,7 @@ class Cinder:
         if self.backup_service:
             kill_group(self._processes.pop("backup"))
         self.configure_backup(driver, options, **own)
-        heard = len(self.log("scheduler"))
+        heard, beats = len(self.log("scheduler")), self.heartbeats()
         self.backup_service = self.start(
             "backup",
             OS_CINDER_DISABLE_EVENTLET_PATCHING=str(native_threads),
@@ -202,6 +202,8 @@ class Cinder:
             return re.search("backup service update.*state': True", self.log("scheduler")[heard:])
 
         self.wait_for("cinder-backup", is_scheduled_to)
+        if not beats:  # it has told the scheduler before its queue exists
+            self.wait_for("cinder-backup's first heartbeat", self.heartbeats)
 
     def engine_pid(self):
         return int(re.findall(r"blockhaul's engine is process (\d+)", self.log())[-1])
@@ -287,6 +289,8 @@ def run_cinder(folder, python, *, osd_size=20 << 30, files=False):
         for kind in kinds:
             specs = {"volume_backend_name": kind}
             api.call("POST", "types", {"volume_type": {"name": kind, "extra_specs": specs}})
+        # A call that is made before the scheduler listens is lost.
+        cinder.wait_for("the scheduler", lambda: "service update" in cinder.log("scheduler"))
         pools = "scheduler-stats/get_pools"
         cinder.wait_for("the back ends", lambda: len(api.call("GET", pools)["pools"]) == len(kinds))
         yield cinder

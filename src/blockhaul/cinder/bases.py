@@ -18,7 +18,7 @@ from cinder.volume import rpcapi, volume_utils
 from msgspec.structs import replace
 
 from blockhaul.cinder import rows
-from blockhaul.cinder.messages import RbdImage
+from blockhaul.cinder.messages import BackUp, RbdImage
 from blockhaul.cinder.rows import Row
 
 LOG = logging.getLogger(__name__)
@@ -120,6 +120,29 @@ class Bases:
                         self._image.remove(name)
 
 
+@contextlib.contextmanager
+def tracked(
+    order: BackUp, handle: Any, volume: Any, backup: Row, earlier: Sequence[Row]
+) -> Iterator[BackUp]:
+    """On RBD, the order with a new base. That replaces the others unless the context fails."""
+    if order.image is None:
+        yield order
+        return
+    bases = Bases(handle, volume)
+    try:
+        image = bases.take(order.image, backup.id)
+        parent = bases.nearest(earlier, image)
+        yield replace(order, image=image, parent=rows.name_of(parent) if parent else order.parent)
+    except BaseException:
+        bases.tidy(lambda owner: owner == backup.id)
+        raise
+    else:
+        bases.tidy(lambda owner: owner != backup.id and rows.status_of(owner) != "creating")
+    finally:
+        if backup.temp_volume_id and not backup.snapshot_id:
+            _tidy_after_clone(volume.id, backend_of(volume), backup.temp_volume_id)
+
+
 def tidy_detached(volume_id: str, backend: str, is_spent: Callable[[str], bool]) -> None:
     """As `Bases.tidy`, where Cinder has handed no volume over. On RBD, this exports nothing."""
     admin = context.get_admin_context()
@@ -136,7 +159,7 @@ def tidy_detached(volume_id: str, backend: str, is_spent: Callable[[str], bool])
             connector.disconnect_volume(details["data"], device)
 
 
-def tidy_after_clone(volume_id: str, backend: str, clone_id: str) -> None:
+def _tidy_after_clone(volume_id: str, backend: str, clone_id: str) -> None:
     """Cinder 29 leaves its clone's snapshot, which would keep the volume from being removed."""
 
     def wait_and_tidy() -> None:
@@ -162,10 +185,6 @@ def _is_deleted_clone(volume_id: str) -> bool:
     except exception.VolumeNotFound:
         return False
     return bool(volume.deleted and not volume.use_quota)
-
-
-def is_running(backup_id: str) -> bool:
-    return rows.status_of(backup_id) == "creating"
 
 
 @contextlib.contextmanager

@@ -72,6 +72,10 @@ def _start_cinder(arguments: argparse.Namespace) -> None:
         CONF(files + [f"--config-dir={each}" for each in arguments.config_dir or ()], "cinder")
     except cfg.Error as error:
         raise UsageError(f"{error}; check --config-file") from None
+    if os.path.isdir(state := CONF.state_path) and os.geteuid() == 0 != os.stat(state).st_uid:
+        raise UsageError(
+            f"cinder-backup could not use the files that root writes; run this as {state}'s owner"
+        )
 
 
 def _migrate(arguments: argparse.Namespace) -> int:

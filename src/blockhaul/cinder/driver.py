@@ -21,7 +21,6 @@ from blockhaul.runtime.errors import BlockhaulError, CancelledError
 LOG = logging.getLogger(__name__)
 
 ENGINE = Engine(read_settings)
-_WHOLE = ("available", "restoring")
 
 legacy.succeed_old_drivers()
 
@@ -58,53 +57,33 @@ class BlockhaulBackupDriver(driver.BackupDriver):  # type: ignore[misc]
     def backup(self, backup: Row, volume_file: Any, backup_metadata: bool = True) -> dict[str, Any]:
         volume = objects.Volume.get_by_id(self.context, backup.volume_id)
         image, watch = bases.image_of(volume_file), BackupWatch(self.context, backup)
-        own_bases = bases.Bases(volume_file, volume) if image else None
         kept = Kept(rows.repository_for(backup), rbd=bases.backend_of(volume) if image else None)
         backup.service_metadata = kept.text()  # first, so that a delete finds whatever is left
         backup.container = backup.container or kept.repository
         backup.save()
-        others, snapshot = rows.other_backups(backup), None
-        earlier = [
-            row
-            for row, theirs in others
-            if theirs.snapshot and theirs.repository == kept.repository and row.status in _WHOLE
-        ]
-        parent = earlier[0] if earlier else None
+        earlier = rows.possible_parents(backup, kept)
+        order = BackUp(
+            place=kept.place(backup),
+            volume_id=backup.volume_id,
+            image=image,
+            parent=rows.name_of(earlier[0]) if earlier else None,
+            tags=rows.tags_of(backup),
+            metadata=self.get_metadata(backup.volume_id) if backup_metadata else None,
+        )
         try:
-            if own_bases and image:
-                image = own_bases.take(image, backup.id)
-                parent = own_bases.nearest(earlier, image) or parent
-            order = BackUp(
-                place=kept.place(backup),
-                volume_id=backup.volume_id,
-                image=image,
-                parent=parent and rows.name_of(parent),
-                tags=rows.tags_of(backup),
-                metadata=self.get_metadata(backup.volume_id) if backup_metadata else None,
-            )
-            done = ENGINE.run(order, _descriptor(volume_file, image), watch)
-            LOG.info("backup %s: %s", backup.id, done.summary)
-            snapshot = None if watch.is_aborted() else done.snapshot
+            with bases.tracked(order, volume_file, volume, backup, earlier) as order:
+                done = ENGINE.run(order, _descriptor(volume_file, image), watch)
+                if watch.is_aborted():
+                    raise CancelledError("the backup was aborted")
         except BlockhaulError:
-            if not watch.is_aborted():  # or else the delete may have fenced it
+            if not watch.is_aborted():  # or else it was cancelled, or the delete has fenced it
                 raise
-        finally:
-            if own_bases and kept.rbd:
-                own_bases.tidy(
-                    lambda owner: (
-                        owner != backup.id and not bases.is_running(owner)
-                        if snapshot
-                        else owner == backup.id
-                    )
-                )
-                if backup.temp_volume_id and not backup.snapshot_id:
-                    bases.tidy_after_clone(volume.id, kept.rbd, backup.temp_volume_id)
-        if snapshot is None:
-            _discard_quietly(kept.place(backup))  # the delete may have come too early for this
+            _discard_quietly(order.place)  # the delete may have come too early for some of it
             return {}
-        _clear_failures(others)
+        LOG.info("backup %s: %s", backup.id, done.summary)
+        _clear_failures(backup)
         watch.notify(100)
-        return {"service_metadata": replace(kept, snapshot=snapshot).text(), "object_count": 1}
+        return {"service_metadata": replace(kept, snapshot=done.snapshot).text(), "object_count": 1}
 
     @_as_cinder_error()
     def restore(self, backup: Row, volume_id: str, volume_file: Any, volume_is_new: bool) -> None:
@@ -198,9 +177,9 @@ def _check_encryption(metadata: str | None, volume: Any) -> None:
         )
 
 
-def _clear_failures(others: list[tuple[Row, Kept]]) -> None:
+def _clear_failures(backup: Row) -> None:
     """What failed backups of the volume had uploaded has now served this one."""
-    for row, kept in others:
+    for row, kept in rows.other_backups(backup):
         if row.status == "error" and not kept.snapshot and _discard_quietly(kept.place(row)):
             row.conditional_update({"service_metadata": None}, {"service_metadata": kept.text()})
 

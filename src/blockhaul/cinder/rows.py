@@ -83,3 +83,14 @@ def other_backups(row: Row) -> list[tuple[Row, Kept]]:
     """This driver's, of the same volume, newest first."""
     others = (each for each in find(volume_id=row.volume_id) if each.id != row.id)
     return [(each, kept) for each in others if (kept := kept_by(each))]
+
+
+def possible_parents(row: Row, kept: Kept) -> list[Row]:
+    """Newest first. Cinder's own choice may be missing, or another driver's."""
+    return [
+        each
+        for each, theirs in other_backups(row)
+        if theirs.snapshot
+        and theirs.repository == kept.repository
+        and each.status in ("available", "restoring")
+    ]
