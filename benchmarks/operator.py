@@ -1,7 +1,7 @@
 """The operator's memory, and its cap on movers, with many PVCs in one Schedule.
 
 The control plane is real, and so is the operator, under the chart's rights. Volumes hold no data,
-and a mover is a thread that waits and then reports success.
+and a mover is a thread that reports success. The first ones wait, so that they pile up to the cap.
 """
 
 import argparse
@@ -28,9 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--work", type=Path, required=True, metavar="DIR", help="for the cluster's files")
     add("--pvcs", type=int, default=500, metavar="N", help="default 500")
     add("--movers-per-node", type=int, default=8, metavar="N", help="on two nodes (default 8)")
-    add(
-        "--mover-seconds", type=float, default=1, metavar="S", help="how long each runs (default 1)"
-    )
+    add("--hold", type=float, default=10, metavar="S", help="for the first movers (default 10)")
     add("--patience", type=float, default=1800, metavar="S", help="for the Backup (default 1800)")
     return parser.parse_args()
 
@@ -55,8 +53,12 @@ def run_schedule(home: Tenant, patience: float) -> tuple[dict, float, float]:
 
 
 def measure(cluster, operator: Operator, options: argparse.Namespace) -> bool:
+    starts = []
+
     def work(pod: dict, task: dict, stopped: threading.Event) -> None:
-        stopped.wait(options.mover_seconds)
+        if task["kind"] == "backup":
+            starts.append(time.monotonic())
+            stopped.wait(max(starts[0] + options.hold - time.monotonic(), 0))
 
     cluster.kubelet.pretend = pretending(cluster.api, work)
     home, names = Tenant(cluster), [f"disk-{number}" for number in range(options.pvcs)]
@@ -85,7 +87,7 @@ def measure(cluster, operator: Operator, options: argparse.Namespace) -> bool:
         "operator's memory before": f"{idle / MIB:.0f} MiB",
         "operator's peak memory": f"{peak / MIB:.0f} MiB (target {MEMORY_TARGET // MIB})",
         "most movers on a node": f"{most} (cap {options.movers_per_node})",
-        "movers started": str(len(cluster.kubelet.started) - 1),
+        "movers started": str(len(starts)),
         "bases kept": str(bases.total()),
         "Jobs and PVCs left over": str(left),
     }

@@ -29,10 +29,11 @@ def install(cluster):
 class Operator:
     def __init__(self, cluster, name="operator-0"):
         self._name, self._process, self._command = name, None, None
-        self._kubeconfig = cluster.kubeconfig_of("blockhaul-operator", "blockhaul")
+        self._kubeconfig = cluster.folder / f"{name}.kubeconfig"  # which no other rewrites
+        cluster.kubeconfig_of("blockhaul-operator", "blockhaul").rename(self._kubeconfig)
         self._log = cluster.folder / f"{name}.log"
         self._log.touch()
-        self._since = 0
+        self._since = self._log.stat().st_size
 
     def start(self, *options, module="blockhaul", leads=True):
         """Unless it runs so already."""
@@ -190,6 +191,11 @@ class Tenant:
     def gone(self, kind, name):
         wait_for(lambda: self.get(kind, name) is None, f"the end of {kind} {name}")
 
+    def movers(self):
+        """The pods that were started."""
+        started = self.cluster.kubelet.started
+        return [each for each in started if each["metadata"]["namespace"] == self.name]
+
     def bases(self):
         """The PVC of each VolumeSnapshot that is not on its way out."""
         kept = (s for s in self.all("VolumeSnapshot") if "deletionTimestamp" not in s["metadata"])
@@ -197,8 +203,8 @@ class Tenant:
 
     def assert_tidy(self, claims, bases):
         """No mover, PVC or snapshot is left but these, in the cluster or in the storage."""
-        wait_for(lambda: not self.all("Move"), "the last Move")
-        assert (self.all("Job"), self.all("Pod", "blockhaul.io/managed")) == ([], [])
+        movers = ("Move", ""), ("Job", ""), ("Pod", "blockhaul.io/managed")
+        wait_for(lambda: not any(self.all(*each) for each in movers), "the last mover to go")
         assert self.bases() == sorted(bases)
         wait_for(lambda: self.names("PersistentVolumeClaim") == sorted(claims), "only these PVCs")
 

@@ -34,10 +34,6 @@ def stored_in(tenant):
 
 
 def test_the_operator_is_killed_in_each_phase(operator, tenants, cluster, minio, monkeypatch):
-    def restart():
-        operator.kill()
-        operator.start()
-
     operator.start()
     home, csi, unlocked = with_guest(tenants()), cluster.csi, threading.Event()
     cluster.peers.on_exec = lambda *_: (int(not unlocked.wait(240)), "")
@@ -71,7 +67,8 @@ def test_the_operator_is_killed_in_each_phase(operator, tenants, cluster, minio,
 
     home.make("Restore", "copy", backup="all", rename={"pvcs": {"boot": "copy"}})
     wait_for(lambda: home.get("PersistentVolumeClaim", "copy"), "the new PVC")
-    restart()
+    operator.kill()
+    operator.start()
     home.ended("Restore", "copy")
     assert home.read("copy") == CONTENT
     home.assert_tidy(["boot", "copy"], bases=["boot"])
@@ -79,8 +76,11 @@ def test_the_operator_is_killed_in_each_phase(operator, tenants, cluster, minio,
 
 def test_a_pass_may_end_after_any_write(operator, tenants, cluster):
     operator.start(module="tests.kubernetes.operator.forgetful")
-    home = tenants().connect()
-    home.claim("disk", CONTENT)
+    cluster.metadata.withdraw()  # so librbd is asked
+    home, keys = tenants(), ["monitors", "userID", "userKey"]
+    ceph = dict(zip(keys, cluster.storage.credentials(), strict=True))
+    home.user.create("Secret", "ceph", home.name, stringData=ceph)
+    home.connect(ceph={"secretName": "ceph"}).claim("disk", CONTENT)
     for name in "first", "second":
         home.back_up(name, pvcs=["disk"])
     items = [home.ended("Backup", name)["items"][0] for name in ("first", "second")]
@@ -90,16 +90,19 @@ def test_a_pass_may_end_after_any_write(operator, tenants, cluster):
     assert home.read("copy") == CONTENT
     home.assert_tidy(["copy", "disk"], bases=["disk"])
     assert operator.log().count("the reply was lost") > 40
-    assert len(cluster.kubelet.started) == 5
+    assert len(home.movers()) == 5
 
 
-def test_movers_die_and_runs_are_deleted(operator, tenants, cluster, minio, monkeypatch):
+def test_movers_die_runs_are_deleted_and_a_base_is_lost(
+    operator, tenants, cluster, minio, monkeypatch
+):
     operator.start("--movers-per-node", "8")
     minio.configure(monkeypatch)
-    instead, slow = {}, {"uploadLimit": "1Mi", "downloadLimit": "1Mi"}
+    instead = {}  # of the first mover of a task, by its namespace, its owner and its kind
 
     def pretend(pod, stopped):
-        key = pod["metadata"]["namespace"], task_of(cluster.api, pod).get("kind")
+        owner = pod["metadata"]["name"].partition("-")[0]
+        key = pod["metadata"]["namespace"], owner, task_of(cluster.api, pod).get("kind")
         return instead.pop(key)(pod, stopped) if key in instead else None
 
     cluster.kubelet.pretend = pretend
@@ -117,13 +120,14 @@ def test_movers_die_and_runs_are_deleted(operator, tenants, cluster, minio, monk
         return home
 
     def killed_while_it_uploads():
-        home = backing_up(mover=slow)
+        home = backing_up(mover={"uploadLimit": "1Mi"})
         home.back_up("all", pvcs=["disk"])
         pod = running_mover(home, "backup")
         bucket = home.url.split("/")[2]
         wait_for(lambda: b"leases/" in minio.request("GET", f"/{bucket}?list-type=2")[1])
         cluster.kubelet.kill(pod)
         [item] = home.ended("Backup", "all")["items"]
+        assert [each.id for each in stored_in(home)] == [item["snapshot"]]
         with Repository.open(home.url, KeyFile(home.key)) as repository:
             repository.volume(item["snapshot"]).read_into(memoryview(data := bytearray(4 * MIB)), 0)
         assert data == CONTENT
@@ -131,8 +135,6 @@ def test_movers_die_and_runs_are_deleted(operator, tenants, cluster, minio, monk
 
     def killed_between_its_commit_and_its_report():
         home = backing_up()
-        home.back_up("first", pvcs=["disk"])
-        home.ended("Backup", "first")
 
         def commit_and_die(pod, stopped):
             task, copy = task_of(cluster.api, pod), cluster.folder / f"{home.name}.img"
@@ -141,15 +143,15 @@ def test_movers_die_and_runs_are_deleted(operator, tenants, cluster, minio, monk
                 repository.backup(copy, name=task["name"], tags=task["tags"])
             return 137, ""
 
-        instead[home.name, "backup"] = commit_and_die
-        home.back_up("second", pvcs=["disk"])
-        [item] = home.ended("Backup", "second")["items"]
-        assert [each.id for each in stored_in(home)][1:] == [item["snapshot"]]
+        instead[home.name, "all", "backup"] = commit_and_die
+        home.back_up("all", pvcs=["disk"])
+        [item] = home.ended("Backup", "all")["items"]
+        assert [each.id for each in stored_in(home)] == [item["snapshot"]]
         home.assert_tidy(["disk"], bases=["disk"])
 
     def failing_for_good():
         home = backing_up()
-        instead[home.name, "backup"] = lambda pod, stopped: (2, "last \x1b[2Jwords")
+        instead[home.name, "all", "backup"] = lambda pod, stopped: (2, "last \x1b[2Jwords")
         home.back_up("all", pvcs=["disk", "absent"])
         absent, disk = home.ended("Backup", "all", "Failed")["items"]
         assert absent["message"] == "there is no PVC absent"
@@ -169,21 +171,43 @@ def test_movers_die_and_runs_are_deleted(operator, tenants, cluster, minio, monk
         home = backing_up()
         home.back_up("all", pvcs=["disk"])
         home.ended("Backup", "all")
-        instead[home.name, "restore"] = lambda pod, stopped: (143 * stopped.wait(240), "")
-        home.make("Restore", "half", backup="all", rename={"pvcs": {"disk": "half"}})
-        wait_for(lambda: (home.name, "restore") not in instead, "the restore")
-        home.delete("Restore", "half")
-        home.gone("Restore", "half")
 
         def scribble_and_die(pod, stopped):
             cluster.storage.write(cluster.handle("copy", home.name), b"half" * 1000, MIB)
             return 137, ""
 
-        instead[home.name, "restore"] = scribble_and_die
-        home.make("Restore", "copy", backup="all", rename={"pvcs": {"disk": "copy"}})
+        instead[home.name, "copy", "restore"] = scribble_and_die
+        instead[home.name, "half", "restore"] = lambda pod, stopped: (143 * stopped.wait(240), "")
+        for name in "copy", "half":
+            home.make("Restore", name, backup="all", rename={"pvcs": {"disk": name}})
+        wait_for(lambda: (home.name, "half", "restore") not in instead, "the restore")
+        home.delete("Restore", "half")
+        home.gone("Restore", "half")
         home.ended("Restore", "copy")
         assert home.read("copy") == CONTENT
         home.assert_tidy(["copy", "disk"], bases=["disk"])
+
+    def the_base_is_lost():
+        home = backing_up()
+
+        def back_up(name, **spec):
+            home.back_up(name, pvcs=["disk"], **spec)
+            [item] = home.ended("Backup", name)["items"]
+            assert home.bases() == ["disk"]
+            return item
+
+        back_up("first", deletionPolicy="Forget")
+        home.delete("VolumeSnapshot", *home.names("VolumeSnapshot"))
+        lost = back_up("second")
+        assert lost["tracking"] == "the VolumeSnapshot of the last backup is gone"
+        assert lost["bytesRead"] == len(CONTENT)
+        home.delete("Backup", "second")  # which forgets nothing, so it is found again
+        home.delete("Backup", "first")
+        assert back_up("third")["tracking"] == "used"
+        [found] = wait_for(lambda: [name for name in home.names("Backup") if "second-" in name])
+        assert home.ended("Backup", found, "Imported")["items"][0]["snapshot"] == lost["snapshot"]
+        assert (home.names("Backup"), len(stored_in(home))) == ([found, "third"], 2)
+        home.assert_tidy(["disk"], bases=["disk"])
 
     def with_no_secret():
         home = tenants().connect(secretName="absent")
@@ -200,6 +224,7 @@ def test_movers_die_and_runs_are_deleted(operator, tenants, cluster, minio, monk
         failing_for_good,
         deleted_while_it_uploads,
         a_restore_is_killed_and_another_deleted,
+        the_base_is_lost,
         with_no_secret,
     )
 
@@ -296,10 +321,10 @@ def test_movers_keep_to_the_cap_and_one_that_cannot_start_says_why(operator, ten
     for number in range(4):
         home.claim(f"disk-{number}", storageClassName="hollow")
     home.back_up("all", pvcSelector={})
-    wait_for(lambda: len(cluster.kubelet.started) == 3 and len(home.all("Move")) == 4, "two movers")
+    wait_for(lambda: len(home.movers()) == 3 and len(home.all("Move")) == 4, "two movers")
     assert len(home.all("Job")) == 2
-    limits = cluster.kubelet.started[-1]["spec"]["containers"][0]["resources"]["limits"]
-    assert limits == {"cpu": "2", "memory": "1Gi"}
+    limits = home.movers()[-1]["spec"]["containers"][0]["resources"]["limits"]
+    assert limits == {"cpu": "2", "memory": str(1 << 30)}
     released.set()
     home.ended("Backup", "all")
     assert dict(cluster.kubelet.most_at_once) == {"node-1": 1, "node-2": 1}

@@ -122,10 +122,11 @@ def test_the_operator_and_the_movers_can_do_no_more_than_their_work(operator, te
         spec["containers"][0].update(container)
         return refusal(api, "Job", home.name, spec={"template": {"spec": spec}})
 
+    escalating = {"allowPrivilegeEscalation": True}
     assert job_with() == ""
     assert "only unprivileged movers" in job_with({"image": "mine"})
     assert "only unprivileged movers" in job_with({"command": ["sh"]})
-    assert "only unprivileged movers" in job_with({"securityContext": {"runAsUser": 0}})
+    assert "only unprivileged movers" in job_with({"securityContext": escalating})
     assert "only unprivileged movers" in job_with(serviceAccountName="default")
 
     movers = client("blockhaul-mover", home.name)

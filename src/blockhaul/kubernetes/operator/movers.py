@@ -14,6 +14,7 @@ HUB_GROUP = "hub-"
 """Begins the group of a Move that a hub ordered. No object collects it if the hub gives up."""
 _HUB_PATIENCE = 2 * 24 * 3600
 _LOOK_EVERY = 20  # seconds; pods are not watched
+_USUAL_START = 10  # seconds, within which nobody needs to be told why
 
 
 async def reconcile(context: Context, namespace: str, name: str) -> float | None:
@@ -47,7 +48,7 @@ async def reconcile(context: Context, namespace: str, name: str) -> float | None
 
 async def _launch(context: Context, move: Move) -> tuple[str, str]:
     try:
-        await _make_account(context, move.metadata["namespace"])
+        await _make_account(context, move)
         await _make_clones(context, move)
         job = job_of(move, context.settings)
         await context.cluster.create(kinds.JOB, move.metadata["namespace"], job)
@@ -64,8 +65,10 @@ async def _launch(context: Context, move: Move) -> tuple[str, str]:
     return "Starting", ""
 
 
-async def _make_account(context: Context, namespace: str) -> None:
-    name = orders.MOVER_ACCOUNT
+async def _make_account(context: Context, move: Move) -> None:
+    name, namespace = orders.MOVER_ACCOUNT, move.metadata["namespace"]
+    if context.account_made_for.get(namespace) == (owner := labels_of(move.body)[kinds.OWNER]):
+        return
     metadata = {"name": name, "labels": {kinds.MANAGED: "true"}}
     binding = {
         "metadata": metadata,
@@ -74,6 +77,7 @@ async def _make_account(context: Context, namespace: str) -> None:
     }
     await context.cluster.create(kinds.ACCOUNT, namespace, {"metadata": metadata})
     await context.cluster.create(kinds.ROLE_BINDING, namespace, binding)
+    context.account_made_for[namespace] = owner
 
 
 async def _make_clones(context: Context, move: Move) -> None:
@@ -90,8 +94,13 @@ async def _make_clones(context: Context, move: Move) -> None:
 
 
 async def _judge(context: Context, move: Move, job: Body) -> tuple[str, str]:
-    if job.get("status", {}).get("ready"):
+    status, age = job.get("status", {}), seconds_since(job["metadata"]["creationTimestamp"])
+    if status.get("ready"):
         return "Running", ""
+    if not status.get("conditions") and age < min(
+        _USUAL_START, context.settings.mover_start_timeout
+    ):
+        return "Starting", ""
     namespace, labels = move.metadata["namespace"], f"{kinds.OWNER}={move.metadata['uid']}"
     pods = await context.cluster.all(kinds.POD, namespace, labels)
     pod = max(pods, key=lambda each: each["metadata"]["creationTimestamp"], default=None)
@@ -105,9 +114,7 @@ async def _judge(context: Context, move: Move, job: Body) -> tuple[str, str]:
     obstacle, since = _obstacle(job, pod)
     if since and seconds_since(since) > context.settings.mover_start_timeout:
         return "Failed", f"the mover did not start in time: {obstacle}"
-    return "Starting", obstacle if seconds_since(
-        since or job["metadata"]["creationTimestamp"]
-    ) > 5 else ""
+    return "Starting", obstacle
 
 
 def _obstacle(job: Body, pod: Body | None) -> tuple[str, str | None]:

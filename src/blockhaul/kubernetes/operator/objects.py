@@ -26,6 +26,8 @@ class Context:
     cluster: Cluster
     settings: Settings
     metrics: Metrics
+    account_made_for: dict[str, str] = field(default_factory=dict)
+    """In each namespace, the last owner of Moves. Its next ones need not make the account again."""
     _locks: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
 
     def starting_in(self, namespace: str) -> asyncio.Lock:

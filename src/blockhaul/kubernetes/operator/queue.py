@@ -12,7 +12,7 @@ from blockhaul.runtime.errors import BlockhaulError
 
 _AT_ONCE = 8  # passes for one kind in one namespace, so that no namespace holds up another
 _FIRST_BACKOFF, _LAST_BACKOFF = 0.2, 60.0
-_LONGEST_REST = 1.0
+_LONGEST_REST = 2.0
 
 _log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class Queue:
                     _log.warning("%s: %s; trying again", key, error, exc_info=is_fault)
                     self._on_failure(key)
             # Changes gather meanwhile, so a busy object cannot keep the API server busy.
-            await asyncio.sleep(min(time.monotonic() - began, _LONGEST_REST))
+            await asyncio.sleep(min(2 * (time.monotonic() - began), _LONGEST_REST))
             if delay is None and not woken.is_set():
                 del self._woken[key]
                 return

@@ -71,9 +71,9 @@ def conclude(run: Run, failure: str = "") -> None:
     """It is Completed only if every item is whole and nothing else failed."""
     status = run.status
     bad = [each for each in status.items if each.phase in ("Failed", "Incomplete")]
-    if bad and not failure:
+    if bad:
         more = f" (and {len(bad) - 1} more)" * (len(bad) > 1)
-        failure = f"{bad[0].name}: {bad[0].message}{more}"
+        failure = "; ".join(filter(None, [f"{bad[0].name}: {bad[0].message}{more}", failure]))
     has_data = any(each.has_data for each in status.items)
     status.phase = "Completed" if not failure else "PartiallyFailed" if has_data else "Failed"
     status.message, status.completion_time = clipped(failure), status.completion_time or now()

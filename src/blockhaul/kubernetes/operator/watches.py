@@ -19,6 +19,7 @@ from blockhaul.kubernetes.operator.kinds import (
     Body,
     Kind,
 )
+from blockhaul.kubernetes.operator.movers import HUB_GROUP
 from blockhaul.kubernetes.operator.queue import Key, Queue
 from blockhaul.runtime.errors import BlockhaulError
 
@@ -35,7 +36,7 @@ async def watch(queue: Queue) -> None:
 
     def on_change(kind: Kind, body: Body, is_gone: bool) -> None:
         if not stop.is_set():
-            loop.call_soon_threadsafe(_wake, queue, kind, {"metadata": body["metadata"]}, is_gone)
+            loop.call_soon_threadsafe(_wake, queue, kind, body, is_gone)
 
     def run() -> None:
         registry, settings = _configure(on_change)
@@ -62,7 +63,7 @@ def _configure(on_change: _OnChange) -> tuple[kopf.OperatorRegistry, kopf.Operat
     settings.watching.chunk_size = 50
     settings.queueing.idle_timeout = 0.5  # until then kopf holds an object's last body
     settings.process.ultimate_exiting_timeout = None
-    kopf.on.login(registry=registry)(log_in)
+    kopf.on.login(backoff=1, registry=registry)(log_in)
     for kind in *_OURS.values(), *_MADE:
         group, _, version = kind.api_version.rpartition("/")
         if kind in _MADE:
@@ -90,16 +91,37 @@ def _wake(queue: Queue, kind: Kind, body: Body, is_gone: bool) -> None:
 
 
 def _concerned(kind: Kind, body: Body, is_gone: bool) -> Iterator[Key]:
+    """A pass costs several requests, so most events call for none."""
     metadata, labels = body["metadata"], kinds.labels_of(body)
     namespace, state = metadata["namespace"], labels.get(kinds.STATE)
-    if kind not in _MADE:
+    if _concerns_itself(kind, body, is_gone):
         yield Key(kind, namespace, metadata["name"])
     if kind == MOVE and (is_gone or kinds.SLOT not in labels):
         yield SLOTS
     if kind == BACKUP and kinds.OF_SCHEDULE in labels and (is_gone or state != kinds.RUNNING):
         yield Key(SCHEDULE, namespace, labels[kinds.OF_SCHEDULE])
-    if kind == kinds.CLAIM and not is_gone:
-        return
-    for owner in metadata.get("ownerReferences", ()):
-        if owner["apiVersion"] == MOVE.api_version and owner["kind"] in _OURS and kind != BACKUP:
-            yield Key(_OURS[owner["kind"]], namespace, owner["name"])
+    if _concerns_its_owner(kind, body, is_gone):
+        for owner in metadata.get("ownerReferences", ()):
+            if owner["apiVersion"] == MOVE.api_version and owner["kind"] in _OURS:
+                yield Key(_OURS[owner["kind"]], namespace, owner["name"])
+
+
+def _concerns_itself(kind: Kind, body: Body, is_gone: bool) -> bool:
+    if kind != MOVE:
+        return kind not in _MADE
+    labels = kinds.labels_of(body)
+    is_hubs = labels.get(kinds.OWNER, "").startswith(HUB_GROUP)
+    return not is_gone and (kinds.SLOT in labels or kinds.is_deleting(body) or is_hubs)
+
+
+def _concerns_its_owner(kind: Kind, body: Body, is_gone: bool) -> bool:
+    status = body.get("status") or {}
+    if kind == MOVE:
+        is_news = "result" not in status and bool(status.get("progress") or status.get("message"))
+        return is_gone or is_news or kinds.STATE in kinds.labels_of(body)
+    if kind == kinds.JOB:
+        is_news = bool(status.get("ready") or status.get("conditions"))
+        return is_gone or (is_news and not kinds.is_deleting(body))
+    if kind == kinds.SNAPSHOT:
+        return bool(status.get("readyToUse")) and not kinds.is_deleting(body)
+    return kind == kinds.CLAIM and is_gone
