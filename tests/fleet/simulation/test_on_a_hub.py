@@ -59,16 +59,16 @@ def test_the_counts_show_a_spoke_that_commits_twice_or_drops_reports(tmp_path, m
 def test_no_job_is_lost_or_doubled_by_a_dead_or_paused_replica_or_a_restart_of_the_database(
     tmp_path,
 ):
-    script = Script(job_seconds=0.4, failures=10, hangs=2, crashes=5, disconnections=5)
+    script = Script(job_seconds=0.3, failures=10, hangs=4, crashes=5, disconnections=15)
     plan = Plan(12, script, attempts=20, backoff=0.1, timing=QUICK)
 
     async def story(lab):
         async with simulation(plan, lab.clients(timeout=10)) as fleet:
-            struck = await work_through_faults(lab, fleet, jobs=120, seconds=3)
+            struck = await work_through_faults(lab, fleet, jobs=60, seconds=2.5)
             return struck, await fleet.settle(), fleet.ledger.mishaps
 
     with running_lab(tmp_path, "--dead-after", "2s", durable=False) as lab:
         struck, tally, mishaps = asyncio.run(story(lab))
-    assert (tally.succeeded, tally.lost, tally.duplicated) == (120, (), ())
+    assert (tally.succeeded, tally.lost, tally.duplicated) == (60, (), ())
     assert all(struck.values())
     assert set(mishaps) == {"failure", "hang", "crash", "disconnection"}
