@@ -111,11 +111,12 @@ def _store_settings(arguments: Namespace, location: str | None) -> dict[str, Any
         settings["timeout"] = arguments.timeout
     if arguments.retry_for is not None:
         settings["retry"] = RetryPolicy(arguments.retry_for, arguments.retry_for)
-    mode = "auto" if arguments.rdma is None else arguments.rdma
-    settings["rdma"] = Rdma(mode, arguments.rdma_transport, arguments.rdma_address)
+    if arguments.rdma or arguments.rdma_transport or arguments.rdma_address:
+        mode = arguments.rdma or "auto"
+        settings["rdma"] = Rdma(mode, arguments.rdma_transport, arguments.rdma_address)
     has_two_stores = arguments.command == "import" or getattr(arguments, "other", None)
     if has_two_stores and not (location or "").lower().startswith("s3://"):
-        del settings["rdma"]  # `require` is meant for the other one
+        settings.pop("rdma", None)  # `require` is meant for the other one
     return settings
 
 
