@@ -124,7 +124,7 @@ def test_the_operator_and_the_movers_can_do_no_more_than_their_work(operator, te
 
     escalating = {"allowPrivilegeEscalation": True}
     assert job_with() == ""
-    assert "only unprivileged movers" in job_with({"image": "mine"})
+    assert "ValidatingAdmissionPolicy 'blockhaul-operator'" in job_with({"image": "mine"})
     assert "only unprivileged movers" in job_with({"command": ["sh"]})
     assert "only unprivileged movers" in job_with({"securityContext": escalating})
     assert "only unprivileged movers" in job_with(serviceAccountName="default")

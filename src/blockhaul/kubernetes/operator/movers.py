@@ -13,6 +13,9 @@ from blockhaul.runtime.errors import BlockhaulError
 HUB_GROUP = "hub-"
 """Begins the group of a Move that a hub ordered. No object collects it if the hub gives up."""
 _HUB_PATIENCE = 2 * 24 * 3600
+# Movers that end make room under a quota. In an upgrade, the policy names the new image before the
+# new operator leads.
+_PASSING_REFUSALS = ("exceeded quota", "ValidatingAdmissionPolicy 'blockhaul-operator'")
 _LOOK_EVERY = 20  # seconds; pods are not watched
 _USUAL_START = 10  # seconds, within which nobody needs to be told why
 
@@ -55,9 +58,9 @@ async def _launch(context: Context, move: Move) -> tuple[str, str]:
     except ApiError as error:
         if not error.is_refusal:
             raise
-        # Movers that end make room under a quota. The Move has waited for its slot too.
         waited = seconds_since(move.metadata["annotations"][kinds.SLOT])
-        if "exceeded quota" in str(error) and waited < context.settings.mover_start_timeout:
+        may_pass = any(each in str(error) for each in _PASSING_REFUSALS)
+        if may_pass and waited < context.settings.mover_start_timeout:
             return "Starting", str(error)
         return "Failed", f"the mover cannot be started: {error}"
     except BlockhaulError as error:
