@@ -72,6 +72,7 @@ def browser():
     flags = [
         "--disable-background-networking",
         "--disable-component-update",
+        "--disable-gpu",
         "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
         "--no-proxy-server",
     ]
@@ -81,30 +82,39 @@ def browser():
         browser.close()
 
 
-@pytest.fixture
-def visit(browser, fleet):
-    """Opens an address in a new tab. A script's error or a breach of the policy fails the test."""
-    faults = []
+@pytest.fixture(scope="module")
+def faults(browser, fleet):
+    """Scripts' errors, breaches of the policy, alerts, and requests to anywhere but the hub."""
+    found = []
 
     def note(message):
         if message.type == "error" and "Failed to load resource" not in message.text:
-            faults.append(message.text)
+            found.append(message.text)
 
-    def visit(address="", token=fleet.admin, url=fleet.url):
-        page = browser.new_page()
-        page.set_default_timeout(PATIENCE * 1000)
-        page.on("console", note)
-        page.on("pageerror", faults.append)
-        page.on("dialog", faults.append)
-        page.on("request", lambda request: request.url.startswith(url) or faults.append(request))
-        page.goto(f"{url}/#/{address}")
+    browser.set_default_timeout(PATIENCE * 1000)
+    browser.on("console", note)
+    browser.on("weberror", lambda fault: found.append(fault.error))
+    browser.on("dialog", found.append)
+    browser.on("request", lambda asked: asked.url.startswith(fleet.url) or found.append(asked.url))
+    return found
+
+
+@pytest.fixture
+def visit(browser, fleet, faults):
+    """Signs in at an address. One tab serves many tests, since a new one is slow to open."""
+
+    def visit(address="", token=fleet.admin, in_new_tab=False):
+        page = browser.pages[0] if browser.pages and not in_new_tab else browser.new_page()
+        if page.url != "about:blank":
+            page.unroute_all()
+            page.evaluate("import('./console/core/session.js').then(each => each.signOut())")
+        page.goto(f"{fleet.url}/#/{address}")
         if token:
             page.get_by_label("Token").fill(token)
             page.keyboard.press("Enter")
             page.locator("main[aria-busy=false]").wait_for()
         return page
 
+    faults.clear()
     yield visit
-    for page in browser.pages:
-        page.close()
     assert not faults

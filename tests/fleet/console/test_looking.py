@@ -144,11 +144,11 @@ def test_names_with_markup_stay_text_on_every_page(fleet, visit):
         assert page.locator("main img, main b").count() == 0
 
 
-def test_the_browser_refuses_to_parse_text_as_markup(fleet, browser):
-    with browser.new_page() as page:
-        page.goto(fleet.url)
-        with pytest.raises(Error, match="TrustedHTML"):
-            page.evaluate("document.body.innerHTML = '<b>'")
+def test_the_browser_refuses_to_parse_text_as_markup(visit, faults):
+    page = visit(token=None)
+    with page.expect_console_message(lambda said: "TrustedHTML" in said.text), pytest.raises(Error):
+        page.evaluate("document.body.innerHTML = '<b>'")
+    assert "TrustedHTML" in faults.pop()
 
 
 def test_an_outage_keeps_the_last_data_and_says_how_old_it_is(visit):
@@ -170,6 +170,28 @@ def test_an_outage_keeps_the_last_data_and_says_how_old_it_is(visit):
     }.items():
         page.evaluate("address => location.hash = `#/${address}`", address)
         expect(page.locator("main")).to_contain_text(words)
+
+
+def test_a_browser_remembers_its_theme_its_keys_and_if_asked_its_token(fleet, visit):
+    page = visit("policies", token=None)
+    page.get_by_label("Stay signed in").check()
+    page.get_by_label("Token").fill(fleet.viewer)
+    press(page, "Enter")
+    page.get_by_role("button", name="Theme").dblclick()
+    press(page, "p", "?")
+    page.get_by_label("single letters").uncheck()
+    press(page, "Escape")
+    expect(page.get_by_role("button", name="Paused")).to_be_visible()
+    other = visit("policies", token=None, in_new_tab=True)
+    arrives(other, "Policies")
+    expect(other.locator("html")).to_have_css("color-scheme", "dark")
+    press(other, "g", "s")
+    assert other.url.endswith("policies")
+    other.get_by_role("button", name="Sign out").click()
+    expect(page.get_by_label("Token")).to_be_visible()
+    other.evaluate("localStorage.clear()")
+    other.close()
+    page.reload()
 
 
 def test_quantities_read_well_at_their_edges(visit):
