@@ -52,7 +52,7 @@ COMMANDS = {
     "spoke": ("run a hub's jobs on this machine", "--config spoke.toml --token-file token"),
     "simulate": ("try a hub with simulated spokes", "--spokes 1000 --jobs 10000"),
     "operator": ("back up a Kubernetes cluster's PVCs and VMs", "--mover-image blockhaul:1"),
-    "completion": ("print a script that completes commands in a shell", "bash > blockhaul.bash"),
+    "completion": ("print a script that completes commands in a shell", "bash"),
     "key add": ("add a password or key file", "--write-only --new-key-file agent.key"),
     "key list": ("list the keys", "--json"),
     "key passwd": ("replace the secret in use", "--new-password-file new.txt"),
