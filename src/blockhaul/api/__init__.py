@@ -42,6 +42,7 @@ from blockhaul.runtime.errors import (
     PostCommandError,
     RepositoryExistsError,
     StoreError,
+    TargetExistsError,
     UsageError,
     VolumeError,
     WriteOnlyError,
@@ -54,7 +55,7 @@ from blockhaul.stores.rdma import Rdma
 from blockhaul.stores.retrying import RetryPolicy
 from blockhaul.stores.s3_access import S3Access
 from blockhaul.volumes.base import Extent, Volume, WritableVolume
-from blockhaul.volumes.locator import find_sources, open_source
+from blockhaul.volumes.locator import find_sources, open_source, source_sizes
 from blockhaul.volumes.source import (
     Capture,
     CapturedTree,
@@ -130,6 +131,7 @@ __all__ = [
     "Stats",
     "StoreError",
     "StreamSource",
+    "TargetExistsError",
     "Thaw",
     "Thawing",
     "UnsupportedError",
@@ -144,4 +146,5 @@ __all__ = [
     "WrongSecretError",
     "find_sources",
     "open_source",
+    "source_sizes",
 ]

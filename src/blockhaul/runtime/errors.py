@@ -44,6 +44,10 @@ class VolumeError(BlockhaulError):
     """A source or a target cannot be opened, read or written."""
 
 
+class TargetExistsError(VolumeError):
+    """The target holds something, and the restore may not overwrite it. Nothing was changed."""
+
+
 class AtomicLimitError(VolumeError):
     """The volume cannot compare and write that range in one step. Nothing was changed."""
 

@@ -1,6 +1,6 @@
 """What a kind of storage offers. Each is a module that is imported only when a locator names it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -39,3 +39,5 @@ class Backend:
     ends without an exception, the target is durable."""
     matches: Callable[[str], Iterable[str]] | None = None
     """The locators that fit a pattern."""
+    sizes: Callable[[Sequence[str]], Iterable[tuple[str, int]]] | None = None
+    """Of those of many locators that it can find. It claims and changes nothing."""

@@ -4,7 +4,8 @@ import glob
 import importlib
 import os
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import cast
 
 from blockhaul.runtime.errors import UsageError
@@ -70,6 +71,16 @@ def find_sources(pattern: str, *, allow_none: bool = False) -> list[str]:
     if not (found or allow_none):
         raise UsageError(f"nothing fits {pattern}; check the pattern")
     return sorted(found)
+
+
+def source_sizes(locators: Iterable[str]) -> Iterator[tuple[str, int]]:
+    """Each RBD image and logical volume among them, with its bytes. Others are passed over."""
+    by_backend = defaultdict(list)
+    for locator in locators:
+        by_backend[backend_of(locator)].append(locator)
+    for backend, own in by_backend.items():
+        if backend and backend.sizes:
+            yield from backend.sizes(own)
 
 
 def names_for(text: str) -> list[str]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from blockhaul.runtime.diskio import FLOCK, DiskFile, sync_directory
-from blockhaul.runtime.errors import UsageError, VolumeError
+from blockhaul.runtime.errors import TargetExistsError, UsageError, VolumeError
 from blockhaul.runtime.newfile import NewFile
 from blockhaul.runtime.text import path_text
 from blockhaul.volumes.backend import Target, TargetRules
@@ -197,7 +197,7 @@ def refuse_if_in_use(fd: int, label: str, *, lock: bool) -> None:
 
 
 def needs_overwrite(label: str, state: str) -> VolumeError:
-    return VolumeError(f"{label} {state}; pass --overwrite, or choose another target")
+    return TargetExistsError(f"{label} {state}; pass --overwrite, or choose another target")
 
 
 def in_use(label: str, state: str) -> VolumeError:

@@ -4,11 +4,12 @@ import json
 import os
 import random
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from blockhaul import CancelledError, UsageError, VolumeError, open_source
-from blockhaul.volumes.locator import find_sources
+from blockhaul.volumes.locator import find_sources, source_sizes
 from blockhaul.volumes.lvm import commands
 from blockhaul.volumes.lvm.inventory import Group, parse_report
 from blockhaul.volumes.lvm.mappings import MapError, Ranges, parse_delta, parse_dump
@@ -170,6 +171,12 @@ def test_a_report_that_is_not_understood_is_an_error(text):
 def test_a_locator_that_lvm_could_take_for_something_else_is_refused(text):
     with pytest.raises(UsageError, match="write lvm:VG/LV"):
         open_source(f"lvm:{text}")
+
+
+def test_sizes_come_from_one_report(monkeypatch):
+    report = [SimpleNamespace(label=f"vg/{name}", size=size) for name, size in (("a", 1), ("b", 2))]
+    monkeypatch.setattr("blockhaul.volumes.lvm.backend.list_volumes", [report].pop)
+    assert dict(source_sizes(["lvm:vg/b", "lvm:vg/gone"])) == {"lvm:vg/b": 2}
 
 
 def test_patterns_and_our_own_snapshots_are_no_sources():

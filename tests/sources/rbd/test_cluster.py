@@ -10,7 +10,7 @@ import pytest
 
 from blockhaul import BusyError, CancelledError, Request, VolumeError, open_source
 from blockhaul.runtime.buffers import MIB
-from blockhaul.volumes.locator import find_sources
+from blockhaul.volumes.locator import find_sources, source_sizes
 from blockhaul.volumes.rbd import claim
 from tests.sources.contract import _KILLED_AT_COMMIT, Mirrored, tracking
 from tests.sources.rbd.disks import RbdDisk
@@ -148,6 +148,8 @@ def test_a_pattern_finds_images_in_a_pool_or_in_namespaces(site, ceph, namespace
     top, first, other, second = (RbdDisk(ceph, *path).create(MIB).locator for path in paths)
     assert find_sources("rbd:rbd/vm-*") == [top]
     assert find_sources("rbd:rbd/*/vm-?@s") == [f"{first}@s", f"{second}@s"]
+    missing = [f"{top}x", f"{top}@none", "rbd:no-pool/a", "/a/file"]
+    assert dict(source_sizes([*missing, top, first])) == {top: MIB, first: MIB}
     done = site.command("backup", "--each", f"rbd:{namespace}/*", "--jobs", "2")
     assert done.returncode == 0, done.stderr
     listed = json.loads(site.command("snapshots", "--json").stdout)

@@ -1,6 +1,7 @@
 """The back end for `lvm:VG/LV`."""
 
 import re
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from blockhaul.runtime.errors import UsageError
@@ -30,4 +31,9 @@ def _matches(pattern: str) -> list[str]:
     ]
 
 
-BACKEND = Backend(LvmSource, open_lv, _matches)
+def _sizes(locators: Sequence[str]) -> list[tuple[str, int]]:
+    known = {f"lvm:{lv.label}": lv.size for lv in list_volumes()}
+    return [(locator, known[locator]) for locator in locators if locator in known]
+
+
+BACKEND = Backend(LvmSource, open_lv, _matches, _sizes)
