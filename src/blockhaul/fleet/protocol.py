@@ -1,7 +1,8 @@
 """What a spoke and its hub say to each other: JSON, in POSTs that the spoke sends.
 
 Spokes upgrade later than the hub. So within a version, fields and kinds are only added, each new
-field has a default, and both sides ignore fields that they do not know.
+field has a default, and both sides ignore fields that they do not know. What an older spoke must
+not ignore needs a new kind of task, which it refuses.
 
 Every request may be sent twice. After a lost reply, a 429 or a 5xx, send it again.
 """

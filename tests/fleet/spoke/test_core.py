@@ -12,7 +12,7 @@ import pytest
 from blockhaul import CancelledError, DamageError, StoreError, UsageError
 from blockhaul.fleet import protocol
 from blockhaul.fleet.protocol import Backup, Inventory, Progress, Result
-from blockhaul.fleet.spoke import journal
+from blockhaul.fleet.spoke import jobs, journal
 from blockhaul.fleet.spoke.core import Spoke
 from blockhaul.fleet.spoke.engine import Engine
 from blockhaul.fleet.spoke.journal import DirectoryJournal, Journal
@@ -105,6 +105,19 @@ async def test_a_job_that_succeeded_is_not_run_again_even_after_a_restart(stage)
     async with stage.spoke():
         later = await stage.hub.carry_out("a", TASK, attempt=2)
     assert (later.attempt, later.result) == (2, first.result)
+    assert stage.engine.runs == {"a": 1}
+
+
+@scene
+async def test_an_id_that_is_used_again_is_not_answered_with_the_old_success(stage, monkeypatch):
+    async with stage.spoke():
+        await stage.hub.carry_out("a", TASK)
+        other = await stage.hub.carry_out("a", Backup("main", "disk", "name", ("other",)))
+        monkeypatch.setattr(jobs, "_MOST_CROSSING", -60)
+        later = await stage.hub.carry_out("a", TASK)
+    for report in other, later:
+        assert (report.state, report.retryable) == ("failed", False)
+        assert "a new id" in report.error
     assert stage.engine.runs == {"a": 1}
 
 

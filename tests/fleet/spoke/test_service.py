@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import aiohttp
 import pytest
 import trustme
 
@@ -19,6 +20,7 @@ from blockhaul.fleet import protocol
 from blockhaul.fleet.spoke.link import ShutOutError
 from blockhaul.fleet.spoke.service import TOKEN_VARIABLE, serve
 from tests.fleet.spoke.fake_hub import QUICK, FakeHub, until
+from tests.fleet.spoke.site import CONTENT, DISKS
 from tests.support.minio import free_port
 from tests.support.programs import require
 
@@ -114,6 +116,28 @@ def test_the_hub_is_reached_through_the_files_proxy(site):
                 await until(lambda: proxy.polls)
 
     asyncio.run(story())
+
+
+@pytest.mark.slow
+def test_a_spoke_serves_its_own_metrics_also_while_the_hub_takes_no_report(site, repository):
+    (token := site.folder / "token").write_text("secret")
+    site.configure(DISKS, top=f'name-prefix = "site:"\nmetrics-listen = {(port := free_port())}\n')
+
+    async def story():
+        async with FakeHub().serving() as hub, running(site, hub, token):
+            hub.refusals[protocol.REPORT] = 503, "unavailable"
+            hub.order("a", site.backup_task())
+            await until(lambda: hub.refused)
+            async with aiohttp.request("GET", f"http://127.0.0.1:{port}/metrics") as reply:
+                return (await reply.text()).splitlines()
+
+    lines = (line.removeprefix("blockhaul_") for line in asyncio.run(story()) if line[0] != "#")
+    found = {name: float(value) for name, value in (line.rsplit(" ", 1) for line in lines)}
+    assert found['spoke_attempts_total{kind="backup",state="succeeded"}'] == 1
+    assert (found["spoke_jobs_running"], found["spoke_reports_waiting"]) == (0, 1)
+    assert found["spoke_last_contact_timestamp_seconds"] > 0
+    assert found['bytes_total{kind="new"}'] == len(CONTENT)
+    assert found[f'backup_last_success_timestamp_seconds{{name="site:{site.disk}"}}'] > 0
 
 
 @pytest.mark.slow

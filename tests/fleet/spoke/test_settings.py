@@ -5,9 +5,9 @@ import os
 import msgspec
 import pytest
 
-from blockhaul import Limits, UsageError
+from blockhaul import Limits, UsageError, VolumeError
 from blockhaul.fleet import protocol
-from blockhaul.fleet.spoke import discovery
+from blockhaul.fleet.spoke import discovery, inventory
 from blockhaul.fleet.spoke.real import budget_for
 from blockhaul.fleet.spoke.settings import read_spoke_file
 from tests.fleet.spoke.site import DISKS, HEAD, MAIN
@@ -25,6 +25,9 @@ from tests.fleet.spoke.site import DISKS, HEAD, MAIN
         (HEAD + 'jobs = 30\nmemory = "256M"\n' + MAIN, "jobs at once"),
         (HEAD + 'limit-upload = "20"\n' + MAIN, "limit-upload: '20' is unclear"),
         (HEAD + 'stall-after = "0"\n' + MAIN, "stall-after must be"),
+        (HEAD + 'metrics-listen = "on"\n' + MAIN, "metrics-listen takes"),
+        (HEAD + "metrics-listen = 70000\n" + MAIN, "metrics-listen: cannot"),
+        (HEAD + 'name-prefix = "a\\n"\n' + MAIN, "at name-prefix"),
         (HEAD + MAIN + 'password = "hunter2"\n', "repositories.main, there is an unknown key"),
         (HEAD + MAIN + 'password-file = "p"\n', "repositories.main: give one of"),
         (HEAD + MAIN + 'allow = ["delete"]\n', r"repositories.main.allow\[0\]"),
@@ -86,10 +89,25 @@ def test_two_sites_images_of_one_name_get_different_names_by_default(
     site, monkeypatch, top, prefix
 ):
     monkeypatch.setattr(discovery, "find_sources", lambda pattern, allow_none: ["rbd:vms/ns/db"])
+    monkeypatch.setattr(inventory, "source_sizes", lambda locators: [])
     site.configure('[[sources]]\nmatch = "rbd:vms/*/*"\n', top=top)
     (found,) = site.discover().sources
     assert found.name == f"{prefix}rbd:vms/ns/db"
     assert found.labels == {"kind": "rbd", "pool": "vms", "namespace": "ns"}
+
+
+def test_an_image_keeps_its_last_size_while_its_cluster_is_away(site, monkeypatch):
+    answers = [{"rbd:vms/a": 1, "rbd:vms/b": 2}, {"rbd:vms/a": 3}]
+
+    def sizes(locators):
+        if list(locators):
+            yield from answers.pop(0).items()
+        raise VolumeError("the cluster does not answer")
+
+    monkeypatch.setattr(inventory, "source_sizes", sizes)
+    site.configure("".join(f'[[sources]]\nmatch = "rbd:vms/{name}"\n' for name in "abc"))
+    found = [[each.size for each in site.discover().sources] for _ in range(2)]
+    assert found == [[1, 2, None], [3, 2, None]]
 
 
 def test_an_order_can_lower_the_spokes_limits_and_cannot_raise_them(site):

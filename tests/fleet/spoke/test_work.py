@@ -2,11 +2,14 @@
 
 import asyncio
 import os
+from dataclasses import replace
+from datetime import UTC, datetime
 
 import pytest
 
-from blockhaul import CancelledError, VolumeError
+from blockhaul import CancelledError, DamageError, Repository, TargetExistsError, VolumeError
 from blockhaul.fleet.protocol import Backup, Copy, Drill, Keep, Prune, Restore, Verify
+from blockhaul.fleet.spoke import reports, restore
 from blockhaul.fleet.spoke.engine import JobError, Running
 from tests.fleet.spoke.fake_hub import until
 from tests.fleet.spoke.site import CONTENT, DISKS, OUT
@@ -41,8 +44,70 @@ def test_a_repeated_restore_knows_its_own_work_from_another_file(site, repositor
     assert site.committed(task, "job").snapshot == task.snapshot
     (site.out / "new").write_bytes(CONTENT[::-1])
     assert site.committed(task, "job") is None
-    with pytest.raises(VolumeError, match="exists"):
+    with pytest.raises(TargetExistsError, match="exists") as refusal:
         site.run(task)
+    assert not reports.failure(site.order(task), datetime.now(UTC), refusal.value).retryable
+
+
+@pytest.fixture
+def tree(site, repository):
+    """An order to restore one, with a directory that its owner cannot write, and a link."""
+    (shut := site.disk.parent / "shut").mkdir()
+    (shut / "link").symlink_to(site.disk)
+    shut.chmod(0o500)
+    made = repository.backup(site.disk.parent).snapshot
+    shut.chmod(0o700)
+    return Restore("main", made.id, f"{site.out}/new")
+
+
+def after_each_restore(monkeypatch, then):
+    real = Repository.restore
+
+    def restore_and_then(*args, **options):
+        done = real(*args, **options)
+        then()
+        return done
+
+    monkeypatch.setattr(Repository, "restore", restore_and_then)
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_directory_appears_only_when_whole_so_a_retry_succeeds(
+    site, tree, monkeypatch, is_killed
+):
+    def fail():
+        raise VolumeError("the disk is full")
+
+    mode = site.disk.stat().st_mode
+    with monkeypatch.context() as patch:
+        after_each_restore(patch, fail)
+        if is_killed:
+            patch.setattr(restore, "remove_leftover", lambda task, job: None)
+        with pytest.raises(VolumeError, match="full"):
+            site.run(tree, "job")
+    assert [name[0] for name in os.listdir(site.out)] == ["."] * is_killed
+    assert site.committed(tree, "job") is None
+    assert (os.listdir(site.out), site.disk.stat().st_mode) == ([], mode)
+    site.run(tree, "job")
+    assert os.listdir(site.out) == ["new"]
+    assert (site.out / "new/a.img").read_bytes() == CONTENT
+    assert (site.out / "new").stat().st_mode == site.disk.parent.stat().st_mode
+
+
+def test_a_directory_that_is_made_during_a_restore_is_left_alone(site, tree, monkeypatch):
+    after_each_restore(monkeypatch, lambda: (site.out / "new/theirs").mkdir(parents=True))
+    with pytest.raises(TargetExistsError, match="during the restore"):
+        site.run(tree)
+    assert sorted(each.name for each in site.out.rglob("*")) == ["new", "theirs"]
+
+
+def test_the_hub_is_told_that_a_failed_overwrite_has_spoilt_its_target(site, repository):
+    site.configure(DISKS + OUT + "overwrite = true\n")
+    made = site.run(site.backup_task())
+    (site.out / "old").write_bytes(CONTENT[::-1])
+    damage_a_pack(site.folder / "repo")
+    with pytest.raises(DamageError, match="partly restored"):
+        site.run(Restore("main", made.snapshot, f"{site.out}/old", overwrite=True))
 
 
 @pytest.mark.parametrize("kind", ["volume", "tree"])
@@ -74,11 +139,25 @@ def test_a_copy_that_is_repeated_copies_nothing_twice(site, repository):
         assert [each.original for each in second.snapshots()] == [made.snapshot]
 
 
+def test_a_named_snapshot_that_gets_no_copy_fails_the_job(site, repository, monkeypatch):
+    site.create("second").close()
+    site.configure(DISKS + '[repositories.second]\nlocation = "second"\nkey-file = "key"\n')
+    made, real = site.run(site.backup_task()), Repository.copy
+
+    def pruned_meanwhile(*args, **options):
+        done = real(*args, **options, dry_run=True)
+        return replace(done, snapshots=(replace(done.snapshots[0], state="pruned"),))
+
+    monkeypatch.setattr(Repository, "copy", pruned_meanwhile)
+    with pytest.raises(JobError, match="has no copy in second"):
+        site.run(Copy("main", "second", (made.snapshot,)))
+
+
 def test_a_prune_keeps_to_exact_names_and_to_the_files_floors(site, repository):
     for name in "vm1", "vm1", "vm2", "vm2":
         site.disk.write_bytes(os.urandom(20_000))
         repository.backup(site.disk, name=name)
-    task = Prune("main", Keep(last=1), names=("vm1", "vm[12]", "*"), grace=0, max_unused=0)
+    task = Prune("main", Keep(last=1), names=("vm1", "vm[12]", "*", "new"), grace=0, max_unused=0)
 
     site.configure("", main='keep-within = "1d"\n')
     assert site.run(task).snapshots == 0

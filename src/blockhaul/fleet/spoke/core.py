@@ -29,7 +29,9 @@ class Spoke:
         self._say = say
         self._session = secrets.token_hex(16)
         self._tasks = asyncio.TaskGroup()
-        self._jobs = Jobs(link, engine, journal, timing, say, self._tasks.create_task)
+        self.jobs = Jobs(link, engine, journal, timing, say, self._tasks.create_task)
+        self.last_contact = 0.0
+        """When the hub last answered a poll."""
         self._inventory: Inventory | None = None
         self._sending = asyncio.Lock()
         self._look_again = asyncio.Event()
@@ -38,7 +40,7 @@ class Spoke:
         """Until it is cancelled, or raises ShutOutError. The next run resumes unfinished jobs."""
         try:
             async with self._tasks:
-                self._jobs.resume()
+                self.jobs.resume()
                 while not await self._discover():
                     await asyncio.sleep(self._timing.last_backoff)
                 self._tasks.create_task(self._keep_discovering())
@@ -48,7 +50,7 @@ class Spoke:
 
     async def connected(self) -> None:
         """Wait until the hub has the inventory, and has answered a poll."""
-        await self._jobs.hub_has_spoken.wait()
+        await self.jobs.hub_has_spoken.wait()
 
     def look_again(self) -> None:
         """Discover now, and not at the next interval."""
@@ -69,7 +71,7 @@ class Spoke:
         if found != self._inventory:
             for problem in found.problems:
                 self._say(f"warning: {problem}")
-            self._inventory, self._jobs.slots = found, found.slots
+            self._inventory, self.jobs.slots = found, found.slots
             await self._send_inventory()
             self._say(f"told the hub of {counted(len(found.sources), 'source')}")
         return True
@@ -80,11 +82,12 @@ class Spoke:
                 await self._link.send_inventory(self._inventory)
 
     async def _keep_polling(self) -> None:
-        jobs = self._jobs
+        jobs = self.jobs
         while True:
             began = time.monotonic()
             if (reply := await self._poll_until_freed()) is None:
                 continue
+            self.last_contact = time.time()
             news = [*map(jobs.accept, reply.orders), *map(jobs.cancel, reply.cancel)]
             if reply.send_inventory:
                 await self._send_inventory()
@@ -96,9 +99,9 @@ class Spoke:
 
     async def _poll_until_freed(self) -> Orders | None:
         """A waiting poll is dropped once it understates what the spoke would take."""
-        self._jobs.freed.clear()
+        self.jobs.freed.clear()
         poll = asyncio.create_task(self._link.poll(self._state))
-        freed = asyncio.create_task(self._jobs.freed.wait())
+        freed = asyncio.create_task(self.jobs.freed.wait())
         try:
             await asyncio.wait([poll, freed], return_when=asyncio.FIRST_COMPLETED)
             return poll.result() if poll.done() else None
@@ -107,8 +110,8 @@ class Spoke:
             poll.cancel()
 
     def _state(self) -> Poll:
-        wait = self._timing.poll if self._jobs.hub_has_spoken.is_set() else 0
-        return Poll(self._session, self._jobs.free, self._jobs.held(), wait)
+        wait = self._timing.poll if self.jobs.hub_has_spoken.is_set() else 0
+        return Poll(self._session, self.jobs.free, self.jobs.held(), wait)
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:

@@ -8,6 +8,7 @@ from blockhaul.fleet.protocol import KINDS, MOST_SLOTS, Kind, Labels, Name
 from blockhaul.runtime.settings_file import Table
 
 Word = Annotated[str, Meta(min_length=1, pattern=r"^[^\x00]*$")]
+Prefix = Annotated[str, Meta(max_length=200, pattern=r"^[^\x00-\x1f\x7f]*$(?!\n)")]
 _MOST = Meta(max_length=1000)
 
 
@@ -61,7 +62,7 @@ class SpokeFile(Table, frozen=True):
     proxy: Word | None = None
     token_file: Word | None = None
     name: Name | None = None
-    name_prefix: str | None = None
+    name_prefix: Prefix | None = None
     labels: Labels = field(default_factory=dict)
     state: Word | None = None
     jobs: Annotated[int, Meta(ge=1, le=MOST_SLOTS)] = 2
@@ -74,6 +75,7 @@ class SpokeFile(Table, frozen=True):
     limit_iops: Word | float = "off"
     discover_every: Word = "5m"
     stall_after: Word = "2h"
+    metrics_listen: Word | int | None = None
     # These are shaped one by one, so that a refusal says which is wrong.
     repositories: Annotated[dict[Name, Any], _MOST] = field(default_factory=dict)
     commands: Annotated[dict[Name, Any], _MOST] = field(default_factory=dict)

@@ -6,6 +6,7 @@ A job that has succeeded is never run again, and two attempts of one job never o
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -24,6 +25,7 @@ from blockhaul.runtime.errors import CancelledError
 from blockhaul.runtime.units import duration_text
 
 _MOST_HELD = 500
+_MOST_CROSSING = 3600  # seconds by which an order may come after the receipt for its report
 _MOST_STARTS = 3  # the job itself may be what ends the spoke, as by using up its memory
 
 Start = Callable[[Coroutine[Any, Any, Any]], "asyncio.Task[Any]"]
@@ -57,12 +59,23 @@ class Jobs:
         self._held: dict[str, _Holding] = {}
         self._working: set[str] = set()  # also those that were given up and have not ended
         self.slots = 0
+        self.ended: Counter[tuple[str, str]] = Counter()
+        """Attempts, by kind and state."""
         self.freed = asyncio.Event()
         self.hub_has_spoken = asyncio.Event()
 
     @property
     def free(self) -> int:
         return max(0, min(self.slots - len(self._working), _MOST_HELD - len(self._held)))
+
+    @property
+    def running(self) -> int:
+        return len(self._working)
+
+    @property
+    def unreported(self) -> int:
+        """From any thread."""
+        return len(set(self._held) - set(self._working))
 
     def held(self) -> tuple[Held, ...]:
         return tuple(Held(job, it.attempt, it.running.progress) for job, it in self._held.items())
@@ -72,7 +85,7 @@ class Jobs:
         for entry in list(self._journal.entries.values()):
             if entry.report is None:
                 self._begin(replace(entry, starts=entry.starts + 1), is_repeat=True)
-            elif not entry.is_closed:
+            elif not entry.closed:
                 self._answer(entry.report)
 
     def accept(self, raw: msgspec.Raw) -> bool:
@@ -91,9 +104,9 @@ class Jobs:
             self._refuse(attempt, JobError(f"this spoke cannot read the order ({error}); {step}"))
             return True
         earlier = self._journal.entries.get(order.job)
-        last = earlier.report if earlier and earlier.order.task == order.task else None
-        if last and (last.state == "succeeded" or order.attempt <= last.attempt):
-            self._answer(replace(last, attempt=order.attempt))
+        last = earlier and earlier.report
+        if earlier and last and (last.state == "succeeded" or order.attempt <= last.attempt):
+            self._repeat(order, earlier, last)
         elif order.job in self._working:
             problem = "the last attempt still hangs; look for a stalled disk, or restart the spoke"
             self._refuse(order, JobError(problem, retryable=True))
@@ -113,6 +126,15 @@ class Jobs:
         holding.is_cancelled = True
         holding.running.stop.set()
         return True
+
+    def _repeat(self, order: Order, earlier: Entry, last: Report) -> None:
+        """A hub that has forgotten a job lets its id be used again, and that is not this work."""
+        is_old = earlier.closed and time.time() > earlier.closed + _MOST_CROSSING
+        if is_old or earlier.order.task != order.task:
+            problem = f"a job with this id {last.state} here on {last.finished:%Y-%m-%d %H:%M} UTC"
+            self._refuse(order, JobError(f"{problem}; to run another, give it a new id"))
+        else:
+            self._answer(replace(last, attempt=order.attempt))
 
     def _refuse(self, attempt: Attempt, error: JobError) -> None:
         self._say(f"job {attempt.job} is refused: {error}")
@@ -134,6 +156,7 @@ class Jobs:
         self._say(f"job {order.job}: {_kind_of(order)}, attempt {order.attempt}")
         report = await self._watch(entry, holding)
         self._say(f"job {order.job} {report.state}" + f": {report.error}" * bool(report.error))
+        self.ended[_kind_of(order), report.state] += 1
         await self._remember(replace(entry, report=report))
         await self._deliver(report)
 
@@ -196,9 +219,9 @@ class Jobs:
     async def _deliver(self, report: Report) -> None:
         await self._link.report(report)
         entry = self._journal.entries.get(report.job)
-        if entry and entry.report and not entry.is_closed:
+        if entry and entry.report and not entry.closed:
             with contextlib.suppress(OSError):  # then the report is only sent once more
-                await self._journal.put(replace(entry, is_closed=True))
+                await self._journal.put(replace(entry, closed=time.time()))
         del self._held[report.job]
         self.freed.set()
 

@@ -18,8 +18,8 @@ class Entry(msgspec.Struct, frozen=True):
     starts: int = 1
     """Of this attempt. More than one if the spoke ended while it ran."""
     report: Report | None = None
-    is_closed: bool = False
-    """Whether the hub has the report. It is still kept, for an order that comes again."""
+    closed: float | None = None
+    """When the hub took the report. It is still kept, for an order that comes again."""
 
 
 class Journal:
@@ -36,7 +36,7 @@ class Journal:
         self.entries[entry.order.job] = entry
         dropped = []
         if len(self.entries) > _MOST_CLOSED:
-            closed = [job for job, each in self.entries.items() if each.is_closed]
+            closed = [job for job, each in self.entries.items() if each.closed]
             dropped = [self.entries.pop(job).order.job for job in closed[:-_MOST_CLOSED]]
         await self._store(entry, dropped)
 

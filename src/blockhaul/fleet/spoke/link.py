@@ -1,7 +1,6 @@
 """The spoke's requests to its hub. It only ever connects outward, and follows no redirect."""
 
 import asyncio
-import ipaddress
 import random
 import secrets
 import ssl
@@ -16,6 +15,8 @@ import msgspec
 from blockhaul import __version__
 from blockhaul.fleet import protocol
 from blockhaul.fleet.protocol import Enrolled, Inventory, Orders, Poll, Receipt, Refusal, Report
+from blockhaul.runtime.addresses import is_loopback
+from blockhaul.runtime.backoff import pauses
 from blockhaul.runtime.errors import BlockhaulError, UsageError
 from blockhaul.runtime.text import path_text
 
@@ -111,7 +112,8 @@ class HubLink:
     async def _until_answered(
         self, route: str, message: Callable[[], object], shape: type[_Reply], bearer: str = ""
     ) -> _Reply:
-        action, backoff, patience = _ACTIONS[route], self._timing.first_backoff, self._timing.reply
+        action, patience = _ACTIONS[route], self._timing.reply
+        backoff = pauses(self._timing.first_backoff, self._timing.last_backoff)
         while True:
             replica = self._replica
             try:
@@ -123,9 +125,7 @@ class HubLink:
                 if self._troubles.get(key := f"{action} {replica}") != str(error):
                     self._troubles[key] = str(error)
                     self._say(f"warning: cannot {action} at {self._urls[replica]}: {error}")
-                # At random, or a hub that comes back would meet all its spokes at one instant.
-                await asyncio.sleep(random.uniform(backoff / 4, backoff))
-                backoff = min(2 * backoff, self._timing.last_backoff)
+                await asyncio.sleep(next(backoff))
             else:
                 if mended := [key for key in self._troubles if key.startswith(action)]:
                     self._say(f"can {action} again")
@@ -220,15 +220,8 @@ def check_hub_url(url: str, *, insecure: bool = False) -> None:
         is_sound = False
     if not is_sound or not url.isprintable() or set(url) & set("@?# "):
         raise UsageError("the hub's address is wrong; write https://HOST:PORT, and nothing else")
-    if parts.scheme == "http" and not (insecure or _is_loopback(parts.hostname or "")):
+    if parts.scheme == "http" and not (insecure or is_loopback(parts.hostname or "")):
         raise UsageError(
             "over http://, anyone on the way could read the credential and give orders; write "
             "https://, or set insecure = true on a network that you trust"
         )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -3,31 +3,26 @@
 import asyncio
 import contextlib
 import dataclasses
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import msgspec
 from msgspec.structs import replace
 
-from blockhaul import __version__, api
+from blockhaul import api
+from blockhaul.api.observing import Meter
 from blockhaul.fleet import protocol
 from blockhaul.fleet.protocol import Inventory, Order, Result
-from blockhaul.fleet.spoke.discovery import Finding, find
 from blockhaul.fleet.spoke.engine import Engine, Running
 from blockhaul.fleet.spoke.gate import Gate
+from blockhaul.fleet.spoke.inventory import Stocktaker
 from blockhaul.fleet.spoke.link import Say
-from blockhaul.fleet.spoke.reports import fitted_text, message_of
-from blockhaul.fleet.spoke.settings import Settings, SourceRule
+from blockhaul.fleet.spoke.reports import fitted_text
+from blockhaul.fleet.spoke.settings import Settings
+from blockhaul.fleet.spoke.threads import in_thread
 from blockhaul.fleet.spoke.work import Work
 from blockhaul.runtime.budget import MIN_MEMORY
-from blockhaul.runtime.text import host_name
 
-_SECONDS_TO_LIST = 60
 _SECONDS_TO_CLEAN_UP = 10
-_MOST_PROBLEMS = 100
-_MOST_SOURCE_BYTES = protocol.MOST_BODY_BYTES // 2
 
 _Value = TypeVar("_Value")
 
@@ -35,42 +30,29 @@ _Value = TypeVar("_Value")
 class RealEngine(Engine):
     """`name` is the spoke's. By default it starts the names of its snapshots."""
 
-    def __init__(self, settings: Settings, name: str, say: Say) -> None:
+    def __init__(
+        self, settings: Settings, name: str, say: Say, meters: Sequence[Meter] = ()
+    ) -> None:
         prefix = settings.file.name_prefix
+        prefix = f"{name}:" if prefix is None else prefix
         self._settings = settings
-        self._prefix = f"{name}:" if prefix is None else prefix
-        self._gate = Gate(settings, self._prefix)
+        self._gate = Gate(settings, prefix)
+        self._stocktaker = Stocktaker(settings, prefix)
         self._say = say
-        self._listings: dict[int, asyncio.Future[list[Finding]]] = {}
+        self._meters = meters
 
     async def discover(self, session: str) -> Inventory:
-        settings, known = self._settings, self._settings.repositories
-        sources, problems = _sorted_out(await self._list_all())
-        repositories = []
-        for name in known:
-            try:
-                repositories.append(protocol.Repository(name, await in_thread(known[name].address)))
-            except api.BlockhaulError as error:
-                problems.insert(0, f"repositories.{name}: {error}")
-        allowed = {kind for each in known.values() for kind in each.allow}
-        allowed -= set() if settings.targets else {"restore"}
-        return Inventory(
-            session,
-            version=__version__,
-            host=host_name(),
-            labels=settings.file.labels,
-            slots=settings.file.jobs,
-            sources=tuple(sources),
-            repositories=tuple(repositories),
-            kinds=tuple(kind for kind in protocol.KINDS if kind in allowed),
-            targets=tuple(fitted_text(each.pattern.text, 1024) for each in settings.targets),
-            commands=tuple(settings.commands),
-            problems=tuple(map(fitted_text, problems[:_MOST_PROBLEMS])),
-        )
+        return await self._stocktaker.take(session)
 
     async def run(self, order: Order, running: Running) -> Result:
         watcher = _Watcher(order, running, self._say)
-        result = await self._attend(self._work(order, watcher).run, watcher, running)
+        watcher.meters = self._meters
+        try:
+            result = await self._attend(self._work(order, watcher).run, watcher, running)
+        except api.BlockhaulError as error:
+            if isinstance(order.task, protocol.Restore):  # as that the target is partly restored
+                error.args = ("; ".join([str(error), *watcher.warnings]),)
+            raise
         return replace(result, warnings=tuple(watcher.warnings))
 
     async def committed(self, order: Order, running: Running) -> Result | None:
@@ -100,46 +82,6 @@ class RealEngine(Engine):
         finally:
             stop.cancel()
 
-    async def _list_all(self) -> list[Finding]:
-        """Storage that does not answer holds up no other, and gets no second thread."""
-        rules = dict(enumerate(self._settings.sources))
-        for number in rules.keys() - self._listings.keys():
-            self._listings[number] = self._list(rules[number])
-        if rules:
-            await asyncio.wait(self._listings.values(), timeout=_SECONDS_TO_LIST)
-        found: list[Finding] = []
-        for number, rule in rules.items():
-            if not self._listings[number].done():
-                found.append(f"cannot list {rule.pattern.text}: its storage does not answer")
-            elif error := (listing := self._listings.pop(number)).exception():
-                found.append(f"cannot list {rule.pattern.text}: {message_of(error)}")
-            else:
-                found += listing.result()
-        return found
-
-    def _list(self, rule: SourceRule) -> asyncio.Future[list[Finding]]:
-        return in_thread(lambda: list(find(rule, self._prefix)))
-
-
-def _sorted_out(findings: list[Finding]) -> tuple[list[protocol.Source], list[str]]:
-    """The first rule that offers a source has it."""
-    problems = [each for each in findings if isinstance(each, str)]
-    sources: dict[str, protocol.Source] = {}
-    owners: dict[str, str] = {}
-    size = 0
-    for each in findings:
-        if isinstance(each, str) or each.source in sources:
-            continue
-        size += len(msgspec.json.encode(each))
-        if len(sources) == protocol.MOST_SOURCES or size > _MOST_SOURCE_BYTES:
-            problems.insert(0, f"only {len(sources):,} sources are offered; add another spoke")
-            break
-        if (owner := owners.setdefault(each.name, each.source)) == each.source:
-            sources[each.source] = each
-        else:
-            problems.append(f"{each.source} is not offered: {owner} has its name; give it another")
-    return list(sources.values()), problems
-
 
 def budget_for(shared: api.Budget, limits: protocol.Limits) -> api.Budget:
     """A job's part of the spoke's budget, and less where its order says so."""
@@ -153,21 +95,6 @@ def budget_for(shared: api.Budget, limits: protocol.Limits) -> api.Budget:
     if memory < shared.total // shared.shared_by:
         return dataclasses.replace(budget, memory=memory, shared_by=1)
     return budget
-
-
-def in_thread(work: Callable[[], _Value]) -> asyncio.Future[_Value]:
-    """Unlike an executor's, a thread that hangs keeps neither others nor the process waiting."""
-    future: Future[_Value] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="job", daemon=True).start()
-    return asyncio.wrap_future(future)
 
 
 class _Watcher(api.Observer):

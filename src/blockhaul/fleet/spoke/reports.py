@@ -17,6 +17,7 @@ _PERMANENT = (
     errors.NewerFormatError,
     errors.NoSnapshotError,
     errors.DamageError,
+    errors.TargetExistsError,
 )
 
 

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import aiohttp
 import msgspec
@@ -16,9 +17,13 @@ from blockhaul.fleet.spoke.journal import DirectoryJournal, write_durably
 from blockhaul.fleet.spoke.link import HubLink, Say, new_credential, open_session
 from blockhaul.fleet.spoke.real import RealEngine
 from blockhaul.fleet.spoke.settings import Settings
+from blockhaul.runtime.addresses import address_text
 from blockhaul.runtime.diskio import sync_directory
 from blockhaul.runtime.errors import BlockhaulError, UsageError
 from blockhaul.runtime.text import host_name, path_text
+
+if TYPE_CHECKING:
+    from blockhaul.fleet.spoke.metrics import SpokeMetrics
 
 TOKEN_VARIABLE = "BLOCKHAUL_ENROL_TOKEN"
 _IDENTITY = "identity.json"
@@ -35,13 +40,29 @@ class Identity(msgspec.Struct, frozen=True):
 async def serve(settings: Settings, token_file: str | None, say: Say) -> None:
     """Until it is cancelled, or the hub shuts it out."""
     async with open_session(settings.ca_file, settings.file.proxy) as session:
-        with _state_directory(Path(settings.state)) as state:
+        with _state_directory(Path(settings.state)) as state, _metrics(settings, say) as metrics:
             identity = await _enrolled(settings, session, token_file, say)
             link = HubLink(session, settings.hubs, identity.credential, settings.timing, say)
-            engine = RealEngine(settings, identity.name, say)
+            engine = RealEngine(settings, identity.name, say, metrics.meters if metrics else ())
             journal = DirectoryJournal(state / "jobs", say)
             say(f"spoke {identity.name} is connecting to {', '.join(settings.hubs)}")
-            await Spoke(link, engine, journal, settings.timing, say).run()
+            spoke = Spoke(link, engine, journal, settings.timing, say)
+            if metrics:
+                metrics.spoke = spoke
+            await spoke.run()
+
+
+@contextlib.contextmanager
+def _metrics(settings: Settings, say: Say) -> Iterator["SpokeMetrics | None"]:
+    if settings.metrics_listen is None:
+        yield None
+        return
+    from blockhaul.fleet.spoke.metrics import SpokeMetrics  # slow to import
+
+    metrics, (host, port) = SpokeMetrics(), settings.metrics_listen
+    with metrics.serve(port, host) as port:
+        say(f"serving metrics at http://{address_text((host, port))}/metrics")
+        yield metrics
 
 
 def name_of(settings: Settings) -> str:

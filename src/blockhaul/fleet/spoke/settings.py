@@ -17,6 +17,7 @@ from blockhaul.fleet.spoke.file import RepositoryTable, SourceTable, SpokeFile, 
 from blockhaul.fleet.spoke.link import Timing, check_hub_url
 from blockhaul.fleet.spoke.patterns import Pattern
 from blockhaul.fleet.spoke.repositories import KnownRepository
+from blockhaul.runtime.addresses import parse_address
 from blockhaul.runtime.ownership import other_writers
 from blockhaul.runtime.settings_file import read_toml, shaped
 from blockhaul.runtime.text import path_text, system_text
@@ -56,6 +57,7 @@ class Settings:
     state: str
     budget: Budget
     timing: Timing
+    metrics_listen: tuple[str, int] | None
     repositories: Mapping[str, KnownRepository]
     sources: tuple[SourceRule, ...]
     targets: tuple[TargetRule, ...]
@@ -130,6 +132,7 @@ class _Reader:
                 discover_every=_seconds("discover-every", file.discover_every, 1),
                 stall_after=_seconds("stall-after", file.stall_after, 1),
             ),
+            metrics_listen=self._metrics_address(),
             repositories={name: self._repository(name) for name in file.repositories},
             sources=tuple(map(self._source, range(len(file.sources)))),
             targets=tuple(map(self._target, range(len(file.targets)))),
@@ -144,6 +147,13 @@ class _Reader:
 
     def _command(self, text: str) -> str:
         return f"cd {shlex.quote(self._folder)} || exit; {system_text(text)}"
+
+    def _metrics_address(self) -> tuple[str, int] | None:
+        if (given := self._file.metrics_listen) is None:
+            return None
+        if isinstance(address := _parsed("metrics-listen", parse_address, given), str):
+            raise UsageError("metrics-listen takes [HOST:]PORT, such as 9877 or 0.0.0.0:9877")
+        return address
 
     def _budget(self) -> Budget:
         file, rates = self._file, {}

@@ -1,6 +1,5 @@
 """Each kind of job on the real engine. It blocks, so each attempt has a thread."""
 
-import contextlib
 import dataclasses
 import glob
 import time
@@ -16,6 +15,7 @@ from blockhaul.fleet.protocol import Kind, Order, Result
 from blockhaul.fleet.spoke.drill import drill
 from blockhaul.fleet.spoke.engine import JobError, job_tag
 from blockhaul.fleet.spoke.gate import Gate
+from blockhaul.fleet.spoke.restore import remove_leftover, restore, restored_already
 
 _MOST_NAMED = 3
 
@@ -50,7 +50,7 @@ class Work:
         if isinstance(task, protocol.Backup):
             with self._open(task.repository, "backup") as repository:
                 snapshot = self._own_snapshot(repository, task)
-        elif isinstance(task, protocol.Restore) and not (task.overwrite or task.paths):
+        elif isinstance(task, protocol.Restore):
             snapshot = self._restored_already(task)
         else:
             return None
@@ -72,19 +72,10 @@ class Work:
 
     def _restored_already(self, task: protocol.Restore) -> Snapshot | None:
         """If not, the restore itself refuses a target that exists."""
-        with (
-            self._gate.target(task, self._waiting),
-            self._open(task.repository, "restore") as repository,
-            contextlib.suppress(api.VolumeError, api.UsageError),
-        ):
-            snapshot, target = repository.find(task.snapshot), api.open_source(task.target)
-            if len(snapshot.members) == 1 or task.member:
-                compared = repository.verify(
-                    snapshot, against=target, member=task.member, budget=self._budget
-                )
-                is_volume = all(each.kind == "volume" for each in snapshot.members)
-                return snapshot if compared.ok and is_volume else None  # a tree may be unsynced
-        return None
+        with self._gate.target(task, self._waiting):
+            remove_leftover(task, self._order.job)
+            with self._open(task.repository, "restore") as repository:
+                return restored_already(repository, task, self._budget)
 
     def _backup(self, task: protocol.Backup) -> Result:
         pre, post = self._gate.command(task.pre_command), self._gate.command(task.post_command)
@@ -121,14 +112,7 @@ class Work:
             self._gate.target(task, self._waiting),
             self._open(task.repository, "restore") as repository,
         ):
-            done = repository.restore(
-                task.snapshot,
-                task.target,
-                member=task.member,
-                paths=task.paths,
-                overwrite=task.overwrite,
-                budget=self._budget,
-            )
+            done = restore(repository, task, self._order.job, self._budget)
         if done.created:
             self._observer.warning(f"the new volume is {done.created}")
         return replace(
@@ -153,6 +137,10 @@ class Work:
         )
         damaged = (each for each in done.snapshots if each.state == "damaged")
         _refuse_damage([f"snapshot {each.id}: {each.error}" for each in damaged], result)
+        for each in done.snapshots if task.snapshots else ():
+            if each.state in ("forgotten", "pruned"):
+                problem = f"snapshot {each.id} has no copy in {task.to}: it was {each.state}"
+                raise JobError(f"{problem}; copy a newer one", result=result)
         return result
 
     def _prune(self, task: protocol.Prune) -> Result:
