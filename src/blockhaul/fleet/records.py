@@ -36,6 +36,8 @@ MOST_COUNTED = 10_000
 MOST_AT_ONCE = 1000
 
 _Item = TypeVar("_Item")
+# An unset variable must not pass for a field that was left out, and restore the newest, or all.
+_Given = Annotated[str, Meta(min_length=1, max_length=1024, pattern=r"^[^\x00]*$")]
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):
@@ -211,11 +213,11 @@ class NewJob(Request, frozen=True):
     """Whose repository, limits, retention and copy apply. A backup defaults to the volume's."""
     repository: Name | None = None
     """As that spoke calls it. By default, where the volume was last backed up to."""
-    snapshot: Text | None = None
+    snapshot: _Given | None = None
     """By default, the volume's newest."""
-    target: Text | None = None
-    member: Text | None = None
-    paths: Annotated[tuple[Text, ...], Meta(max_length=100)] = ()
+    target: _Given | None = None
+    member: _Given | None = None
+    paths: Annotated[tuple[_Given, ...], Meta(max_length=100)] = ()
     overwrite: bool = False
     to: Name | None = None
     """The repository that a copy goes to."""
@@ -254,6 +256,8 @@ class PolicyOutcome(Record, frozen=True):
     name: str
     outcome: Literal["created", "changed", "unchanged", "deleted"]
     volumes: int
+    warnings: list[str] = []
+    """Why a new or changed policy may not work as the fleet stands."""
 
 
 class Applied(Record, frozen=True):

@@ -96,6 +96,8 @@ def test_policies_are_tried_applied_run_and_deleted(fleet):
     tried = fleet("policies", "apply", "p.toml", "--dry-run")
     assert re.search(r"changed +0 +select, objective", tried.out)
     assert "chooses no volume" in tried.err
+    Path("p.toml").write_text(POLICY.replace("main", "mian"))
+    assert "'mian' is not in the file" in fleet("policies", "apply", "p.toml", "--dry-run").err
     Path("p.toml").write_text(POLICY.replace("0 0 29 2 *", "nightly"))
     refused = fleet("policies", "apply", "p.toml")
     assert refused.failed(2, "p.toml: ")

@@ -63,11 +63,16 @@ class Desk:
         asked = {"policies": [policy], "dry_run": dry_run, "delete_others": delete_others}
         asked = msgspec.convert(asked, records.ApplyPolicies)
         applied = self.write(policies.apply_policies, ADMIN, asked).policies
-        return [(each.name, each.outcome, each.volumes) for each in applied]
+        return [(each.name, each.outcome, each.volumes, *each.warnings) for each in applied]
 
-    def tick(self, kind="backup", ago=0):
+    def tick(self, kind="backup", ago=0, meanwhile=lambda: None):
         policy = derived_id("policy", "nightly")
-        self.write(ticks.add_drafts, self.read(ticks.drafts_of_tick, policy, kind, self.now - ago))
+        for batch in self.read(ticks.batches_of_tick, policy, kind, self.now - ago):
+            meanwhile()
+            self.write(ticks.add_batch, batch)
+
+    def run(self):
+        return self.write(ticks.run_policy, ADMIN, "nightly").ids
 
     def start(self, spoke, kind="backup", **fields):
         asked = {"kind": kind, "spoke": spoke, "source": "a", "repository": "main"} | fields
@@ -78,10 +83,8 @@ class Desk:
         return self.write(dispatch.look, digest(spoke * 32), poll, True).orders
 
     def report(self, spoke, order, state="succeeded", **fields):
-        time, result = moment(self.now), protocol.Result(snapshot=f"of-{order.job}")
-        report = protocol.Report(
-            order.job, order.attempt, state, time, time, result=result, **fields
-        )
+        time, fields = moment(self.now), {"result": protocol.Result(f"of-{order.job}")} | fields
+        report = protocol.Report(order.job, order.attempt, state, time, time, **fields)
         return self.write(reports.take_report, digest(spoke * 32), report).counted
 
     def work(self, spoke):

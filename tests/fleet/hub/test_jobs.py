@@ -255,6 +255,8 @@ def test_a_spokes_wrong_clock_does_not_move_the_recovery_point(spoke):
         ({"kind": "backup", "repository": None}, "give a `repository`"),
         ({"kind": "backup", "target": "x"}, "takes no `target`"),
         ({"kind": "restore"}, "needs a `target`"),
+        ({"kind": "restore", "target": "x", "snapshot": ""}, "$.snapshot"),
+        ({"kind": "restore", "target": "x", "paths": [""]}, "$.paths"),
         ({"kind": "copy", "to": "main"}, "a second repository"),
         ({"kind": "verify", "read_data": "200%"}, "not a share"),
         ({"kind": "prune"}, "does not offer the job 'prune'"),

@@ -138,6 +138,56 @@ def test_a_change_withdraws_a_waiting_prune_and_a_pause_all_that_waits(desk):
     assert [job.requested_by for job in desk.jobs(state="active")] == ["admin"]
 
 
+def test_no_prune_goes_on_by_rules_that_were_replaced(desk):
+    desk.enrol("east")
+    desk.apply(keep={"last": 1})
+    desk.tick("prune")
+    (running,) = desk.poll("east")
+    by_hand = desk.start("east", "prune", policy="nightly")
+    desk.apply(keep={"last": 1}, jitter="1h")
+    assert [job.cancelling for job in desk.jobs(state="active")] == [False, False]
+
+    desk.apply(keep={"last": 100})
+    assert (desk.job(by_hand).state, desk.job(running.job).cancelling) == ("cancelled", True)
+    desk.report("east", running, "failed")
+    assert desk.jobs(state="active") == [], "it gets no second attempt"
+
+
+def test_a_tick_heeds_a_change_that_comes_while_it_is_at_work(desk):
+    desk.enrol("east")
+    desk.apply(keep={"last": 1})
+    desk.tick("prune", meanwhile=lambda: desk.apply(keep={"last": 100}))
+    desk.tick(meanwhile=lambda: desk.apply(paused=True))
+    assert desk.jobs() == []
+    desk.apply()
+    desk.tick(meanwhile=lambda: desk.apply(keep={"last": 5}))
+    assert len(desk.jobs()) == 1, "the night's backup is not lost"
+
+
+def test_a_run_by_hand_names_for_each_volume_a_job_that_has_yet_to_read_it(desk):
+    desk.enrol("east", "ab", slots=1)
+    desk.apply()
+    first = desk.run()
+    assert (len(first), desk.run()) == (2, first)
+    (begun,) = desk.poll("east")
+    second = desk.run()
+    assert {desk.job(job).volume_name for job in second} == {"east:a", "east:b"}
+    assert set(first) - set(second) == {begun.job}
+    desk.apply(select={"spokes": ["west"]})
+    with pytest.raises(BlockhaulError, match="chooses no volume"):
+        desk.run()
+
+
+def test_a_name_that_the_fleet_does_not_have_is_warned_of_at_once(desk):
+    desk.enrol("east", "ab")
+    drill = {"schedule": "@weekly", "spoke": "lab"}
+    ((*_, main, spoke),) = desk.apply(repository="mian", drill=drill, dry_run=True)
+    assert "'mian' is not in the file of 1 spoke that it chooses, such as 'east'" in main
+    assert "no spoke 'lab'" in spoke
+    assert "'fra'" in desk.apply(copy={"to": "fra"})[0][3]
+    assert desk.apply(copy={"to": "far"}) == [("nightly", "changed", 2)]
+
+
 def test_a_drill_reads_each_newest_snapshot_on_the_spoke_that_is_named(desk):
     desk.enrol("east", "ab")
     desk.enrol("lab", "", repositories=[{"name": "theirs", "location": "s3://main"}])

@@ -62,8 +62,8 @@ def test_the_summary_counts_what_has_happened(hub):
 
 def test_a_policy_is_run_by_hand_once_at_a_time(hub, spoke):
     policy = spoke.policy(select={"exclude": ["c"]})
-    assert len(hub.call("POST", f"/policies/{policy}/run")["ids"]) == 2
-    assert hub.call("POST", f"/policies/{policy}/run")["ids"] == []
+    assert len(ids := hub.call("POST", f"/policies/{policy}/run")["ids"]) == 2
+    assert hub.call("POST", f"/policies/{policy}/run")["ids"] == ids
     assert {job["requested_by"] for job in spoke.listed("jobs", f"policy={policy}")} == {"admin"}
 
 

@@ -58,6 +58,8 @@ def policies_apply(hub: HubClient, arguments: Namespace) -> int:
     for each in applied.policies:
         if not each.volumes and each.outcome != "deleted":
             say(f"warning: {each.name} chooses no volume yet; check its `select`")
+        for warning in each.warnings:
+            say(f"warning: in {each.name}, {warning}")
     return DONE
 
 

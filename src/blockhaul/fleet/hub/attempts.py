@@ -118,17 +118,22 @@ def end(tx: Transaction, job: Row, state: str, **columns: object) -> None:
     tx.after_commit.append(tx.metrics.jobs.labels(job.kind, state).inc)
 
 
-def cancel_job(tx: Transaction, caller: Caller, wanted: str) -> Job:
+def cancel(tx: Transaction, job: Row, **columns: object) -> None:
     """A running job ends once its spoke has stopped it."""
+    if job.state == "queued":
+        end(tx, job, "cancelled", cancelling=True, **columns)
+    else:
+        tx.update("jobs", job.id, cancelling=True, **columns)
+    if job.attempt:
+        tx.wake(job.spoke)
+
+
+def cancel_job(tx: Transaction, caller: Caller, wanted: str) -> Job:
     if (job := lock_job(tx, wanted)) is None:
         raise no_job(wanted)
     if job.state in ("succeeded", "failed"):
         raise ConflictError(f"the job has {job.state} already, so there is nothing to cancel")
-    if job.state == "queued":
-        end(tx, job, "cancelled", cancelling=True)
-    else:
-        tx.update("jobs", job.id, cancelling=True)
-    tx.wake(job.spoke)
+    cancel(tx, job)
     audit.record(tx, caller, job.id, f"{job.kind} on {job.spoke_name}")
     return get_job(tx, wanted)
 

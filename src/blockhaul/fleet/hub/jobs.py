@@ -51,13 +51,12 @@ def add_job(tx: Transaction, draft: Draft) -> bool:
     return tx.run(_INSERT, *_values(draft, tx.now)) > 0
 
 
-def add_jobs(tx: Transaction, drafts: list[Draft]) -> list[str]:
-    """As `add_job`, without a round trip for each. Returns the ids that there are now."""
+def add_jobs(tx: Transaction, drafts: list[Draft]) -> None:
+    """As `add_job`, without a round trip for each."""
     tx.run_many(_INSERT, (_values(draft, tx.now) for draft in drafts))
-    made = tx.all("SELECT id, spoke FROM jobs WHERE id = ANY(?)", [draft.id for draft in drafts])
-    for job in made:
-        tx.wake(job.spoke)
-    return [job.id for job in made]
+    ids = [draft.id for draft in drafts]
+    for spoke in tx.column("SELECT spoke FROM jobs WHERE id = ANY(?)", ids):
+        tx.wake(spoke)
 
 
 def _values(draft: Draft, now: float) -> tuple[object, ...]:

@@ -71,6 +71,9 @@ class Plan:
         labelled = self.policy.select.labels.items() <= labels.items()
         return labelled and self._sources(source) and not self._excluded(source)
 
+    def forgets_as(self, other: "Plan") -> bool:
+        return (self.prunes, self.policy.select) == (other.prunes, other.policy.select)
+
     def backup(self, volume: Row) -> Backup:
         policy = self.policy
         commands = (policy.pre_command, policy.post_command)

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from msgspec.structs import replace
+
 from blockhaul.fleet.hub import attempts, audit, coverage, problems
 from blockhaul.fleet.hub.audit import Caller
 from blockhaul.fleet.hub.clocks import next_run
@@ -12,7 +14,6 @@ from blockhaul.fleet.hub.plans import Plan, all_plans, find_plan, stored_plan
 from blockhaul.fleet.hub.refusals import InvalidError
 from blockhaul.fleet.hub.transaction import Row, Transaction
 from blockhaul.fleet.policy import Policy
-from blockhaul.fleet.protocol import KINDS, Kind
 from blockhaul.fleet.records import (
     MOST_AT_ONCE,
     Applied,
@@ -22,8 +23,12 @@ from blockhaul.fleet.records import (
     PolicyStatus,
 )
 from blockhaul.fleet.routes import Listing
+from blockhaul.runtime.units import counted
 
 _COLUMNS = "*, (SELECT count(*) FROM coverage WHERE policy = policies.name) AS volumes"
+# Whoever asked, and also one that runs: it, or its next attempt, would forget by the old rules.
+_PRUNES = "kind = 'prune'"
+_SCHEDULED = f"state = 'queued' AND requested_by = '{SCHEDULE}' AND kind <> 'copy'"
 
 
 def apply_policies(tx: Transaction, caller: Caller, asked: ApplyPolicies) -> Applied:
@@ -44,13 +49,16 @@ def apply_policies(tx: Transaction, caller: Caller, asked: ApplyPolicies) -> App
             outcomes.append(PolicyOutcome(plan.name, "unchanged", volumes))
             continue
         chosen = coverage.chosen(tx, [plan])
-        outcomes.append(PolicyOutcome(plan.name, "changed" if before else "created", len(chosen)))
+        outcome = PolicyOutcome(plan.name, "changed" if before else "created", len(chosen))
+        outcomes.append(replace(outcome, warnings=_doubts(tx, plan, chosen)))
         if not asked.dry_run:
             _store(tx, plan)
-            # A prune that waits would forget by the old rules.
-            _withdraw(tx, plan, KINDS if plan.policy.paused else ("prune",))
+            if plan.policy.paused:
+                _withdraw(tx, plan, _PRUNES, _SCHEDULED)
+            elif before and not plan.forgets_as(before):
+                _withdraw(tx, plan, _PRUNES)
             coverage.cover_policy(tx, plan.name, plan, chosen)
-            audit.record(tx, caller, plan.name, f"{outcomes[-1].outcome}: {encoded(plan.policy)}")
+            audit.record(tx, caller, plan.name, f"{outcome.outcome}: {encoded(plan.policy)}")
     for name in sorted(others) if asked.delete_others else []:
         outcomes.append(PolicyOutcome(name, "deleted", get_policy(tx, old[name].id).volumes))
         if not asked.dry_run:
@@ -62,7 +70,7 @@ def delete_policy(tx: Transaction, caller: Caller, wanted: str) -> None:
     coverage.hold_policies(tx, to_change=True)
     plan = find_plan(tx, wanted)
     tx.run("DELETE FROM policies WHERE id = ?", plan.id)
-    _withdraw(tx, plan, KINDS)
+    _withdraw(tx, plan, _PRUNES, _SCHEDULED)
     coverage.cover_policy(tx, plan.name, None, set())
     ended = tx.column("SELECT id FROM problems WHERE policy = ? AND kind = 'failing'", plan.name)
     problems.refresh_states(tx, problems.clear(tx, *ended))
@@ -89,15 +97,33 @@ def _checked(policy: Policy, now: float) -> Plan:
     return plan
 
 
-def _withdraw(tx: Transaction, plan: Plan, kinds: tuple[Kind, ...]) -> None:
-    """Cancel its scheduled jobs that wait. Those that run go on, and so do their copies."""
-    waiting = f"""FROM jobs WHERE {STATE} = 'queued' AND policy = ? AND requested_by = ?
-        AND kind = ANY(?) AND kind <> 'copy'"""
-    values = (plan.name, SCHEDULE, list(kinds))
-    statement = f"SELECT id FROM spokes WHERE id IN (SELECT spoke {waiting}) ORDER BY id FOR UPDATE"
-    locked = tx.column(statement, *values)
-    for job in tx.all(f"SELECT * {waiting} AND spoke = ANY(?)", *values, locked):
-        attempts.end(tx, job, "cancelled", cancelling=True, error="its policy has changed")
+def _doubts(tx: Transaction, plan: Plan, chosen: coverage.Pairs) -> list[str]:
+    """What would otherwise show only when its jobs fail. Spokes may yet be given what they lack."""
+    policy, doubts = plan.policy, []
+    for repository in (policy.repository, *([policy.copy.to] if policy.copy else [])):
+        if lacking := tx.column(
+            """SELECT name FROM spokes s WHERE id IN (SELECT spoke FROM volumes WHERE id = ANY(?))
+            AND NOT EXISTS (SELECT 1 FROM spoke_repositories WHERE spoke = s.id AND name = ?)""",
+            *([volume for _, volume in chosen], repository),
+        ):
+            doubts.append(
+                f"the repository '{repository}' is not in the file of "
+                f"{counted(len(lacking), 'spoke')} that it chooses, such as '{min(lacking)}'"
+            )
+    runner = policy.drill and policy.drill.spoke
+    if runner and not tx.one("SELECT 1 FROM spokes WHERE name = ? AND state <> 'revoked'", runner):
+        doubts.append(f"there is no spoke '{runner}', so each volume's own spoke will drill it")
+    return doubts
+
+
+def _withdraw(tx: Transaction, plan: Plan, *conditions: str) -> None:
+    """Cancel those of its unfinished jobs that fit one of the conditions."""
+    jobs = f"""FROM jobs WHERE {STATE} IN ('queued', 'running') AND policy = ?
+        AND ({" OR ".join(conditions)})"""
+    statement = f"SELECT id FROM spokes WHERE id IN (SELECT spoke {jobs}) ORDER BY id FOR UPDATE"
+    spokes = tx.column(statement, plan.name)
+    for job in tx.all(f"SELECT * {jobs} AND spoke = ANY(?)", plan.name, spokes):
+        attempts.cancel(tx, job, error="its policy has changed")
 
 
 def _store(tx: Transaction, plan: Plan) -> None:

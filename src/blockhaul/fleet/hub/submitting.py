@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from blockhaul.fleet.hub import audit, quantities
+from blockhaul.fleet.hub import audit, coverage, quantities
 from blockhaul.fleet.hub.audit import Caller
 from blockhaul.fleet.hub.columns import derived_id, encoded, new_id
 from blockhaul.fleet.hub.inventory import volume_id
@@ -63,6 +63,8 @@ def _draft(tx: Transaction, caller: Caller, asked: NewJob, job: str) -> Draft:
         if getattr(asked, name) and asked.kind not in kinds:
             raise InvalidError(f"a {asked.kind} takes no `{name}`; leave it out")
     spoke, volume = _spoke_and_volume(tx, asked)
+    if asked.kind == "prune":  # so that a change to its policy either precedes or withdraws it
+        coverage.hold_policies(tx)
     plan = _plan(tx, asked, volume)
     task = _task(tx, asked, spoke, volume, plan, _repository(tx, asked, spoke, volume, plan))
     _check_allowed(tx, spoke, asked.kind, task)
@@ -167,16 +169,12 @@ def _newest(tx: Transaction, asked: NewJob, spoke: Row, volume: Row, repository:
 
 def _prune(tx: Transaction, spoke: Row, volume: Row, plan: Plan | None, repository: str) -> Prune:
     """With a policy it forgets by that policy's rules. Without, it only frees space."""
-    for prune in plan.prunes if plan else []:
-        names = (
-            [volume.name]
-            if volume
-            else tx.column(
-                """SELECT DISTINCT name FROM volumes JOIN coverage ON volume = id
-            WHERE spoke = ? AND policy = ? ORDER BY name""",
-                *(spoke.id, plan and plan.name),
-            )
-        )
+    if plan is None:
+        return Prune(repository)
+    chosen = """SELECT DISTINCT name FROM volumes JOIN coverage ON volume = id
+        WHERE spoke = ? AND policy = ? ORDER BY name"""
+    names = [volume.name] if volume else tx.column(chosen, spoke.id, plan.name)
+    for prune in plan.prunes:
         if names and prune.repository == repository:
             return replace(prune, names=tuple(names))
     return Prune(repository)

@@ -6,10 +6,11 @@ last scheduled job has not ended gets no second one, so an outage leaves no pile
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from blockhaul.fleet.hub import audit
+from blockhaul.fleet.hub import audit, coverage
 from blockhaul.fleet.hub.audit import Caller
 from blockhaul.fleet.hub.clocks import is_repeat, next_run
 from blockhaul.fleet.hub.columns import derived_id, new_id
@@ -17,18 +18,45 @@ from blockhaul.fleet.hub.jobs import SCHEDULE, Draft, add_jobs
 from blockhaul.fleet.hub.lookup import repository_id, repository_name
 from blockhaul.fleet.hub.plans import Plan, Terms, find_plan, stored_plan
 from blockhaul.fleet.hub.problems import Subject
+from blockhaul.fleet.hub.refusals import ConflictError
 from blockhaul.fleet.hub.transaction import Row, Transaction
-from blockhaul.fleet.protocol import Drill, Kind, Task, Verify
+from blockhaul.fleet.protocol import Drill, Kind, Prune, Task, Verify
 from blockhaul.fleet.records import Submitted
 from blockhaul.runtime.units import counted
 
 _OVERTAKEN_AFTER = 60
+_JOBS_IN_A_TRANSACTION = 200
 
 
-def drafts_of_tick(tx: Transaction, policy: str, kind: Kind, time: float) -> list[Draft]:
-    document = tx.value("SELECT document FROM policies WHERE id = ?", policy)
-    if document is None or (plan := stored_plan(document)).policy.paused:
+class Batch(NamedTuple):
+    plan: Plan
+    drafts: list[Draft]
+
+
+def batches_of_tick(tx: Transaction, policy: str, kind: Kind, time: float) -> list[Batch]:
+    if (plan := _plan_in_force(tx, policy)) is None:
         return []
+    drafts, most = _drafts(tx, plan, kind, time), _JOBS_IN_A_TRANSACTION
+    return [Batch(plan, drafts[start : start + most]) for start in range(0, len(drafts), most)]
+
+
+def add_batch(tx: Transaction, batch: Batch) -> None:
+    """Without the jobs that a change to the policy would have withdrawn, had it come later."""
+    coverage.hold_policies(tx)
+    plan, drafts = _plan_in_force(tx, batch.plan.id), batch.drafts
+    if plan is None or (isinstance(drafts[0].task, Prune) and not plan.forgets_as(batch.plan)):
+        return
+    statement = "SELECT id FROM spokes WHERE id = ANY(?) AND state <> 'revoked'"
+    enrolled = set(tx.column(statement, list({draft.about.spoke for draft in drafts})))
+    add_jobs(tx, [draft for draft in drafts if draft.about.spoke in enrolled])
+
+
+def _plan_in_force(tx: Transaction, policy: str) -> Plan | None:
+    document = tx.value("SELECT document FROM policies WHERE id = ?", policy)
+    return None if document is None or (plan := stored_plan(document)).policy.paused else plan
+
+
+def _drafts(tx: Transaction, plan: Plan, kind: Kind, time: float) -> list[Draft]:
     schedule, zone = plan.schedules.get(kind), plan.policy.time_zone
     if schedule is None or is_repeat(schedule, zone, time):
         return []
@@ -42,22 +70,25 @@ def drafts_of_tick(tx: Transaction, policy: str, kind: Kind, time: float) -> lis
     return [_draft(plan, time, about, task, plan.terms) for about, task in tasks]
 
 
-def add_drafts(tx: Transaction, drafts: list[Draft]) -> None:
-    statement = "SELECT id FROM spokes WHERE id = ANY(?) AND state <> 'revoked'"
-    enrolled = set(tx.column(statement, list({draft.about.spoke for draft in drafts})))
-    add_jobs(tx, [draft for draft in drafts if draft.about.spoke in enrolled])
-
-
 def run_policy(tx: Transaction, caller: Caller, wanted: str) -> Submitted:
-    """Now, whatever its window. A volume that waits from the last such run is left to that."""
-    plan, drafts = find_plan(tx, wanted), []
+    """Now, whatever its window. Returns a job for each volume, and none that had begun.
+
+    So once they have all succeeded, all that was written before the request is backed up.
+    """
+    plan, drafts = find_plan(tx, wanted), {}
     for volume in _covered(tx, plan):
         task, turn = plan.backup(volume), derived_id("run", plan.id, volume.id)
         about = _about(plan, volume)
-        drafts.append(Draft(new_id(), about, task, plan.backup_terms, caller.name, turn=turn))
-    ids = add_jobs(tx, drafts)
-    audit.record(tx, caller, plan.name, counted(len(ids), "job"))
-    return Submitted(ids)
+        drafts[turn] = Draft(new_id(), about, task, plan.backup_terms, caller.name, turn=turn)
+    if not drafts:
+        raise ConflictError(f"the policy '{plan.name}' chooses no volume; check its `select`")
+    tx.lock(f"run {plan.id}")
+    earlier = "turn = ANY(?) AND turn IS NOT NULL AND finished IS NULL"
+    tx.run(f"UPDATE jobs SET turn = NULL WHERE {earlier} AND attempt > 0", list(drafts))
+    waiting = dict(tx.all(f"SELECT turn, id FROM jobs WHERE {earlier}", list(drafts)))
+    add_jobs(tx, [draft for turn, draft in drafts.items() if turn not in waiting])
+    audit.record(tx, caller, plan.name, counted(len(drafts), "job"))
+    return Submitted([waiting.get(turn, draft.id) for turn, draft in drafts.items()])
 
 
 def _covered(tx: Transaction, plan: Plan) -> list[Row]:

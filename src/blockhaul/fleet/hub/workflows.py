@@ -21,7 +21,6 @@ from blockhaul.fleet.protocol import MOST_SLOTS
 
 _TICKS = "ticks"
 _THREADS = 6
-_JOBS_IN_A_TRANSACTION = 200
 _ALERT_PAUSES = (1, 2, 5, 15, 60, *[300] * 24)  # none longer, since other events wait behind these
 _FORGOTTEN_AT_ONCE = 500
 _log = logging.getLogger(__name__)
@@ -125,10 +124,9 @@ class Workflows:
         @DBOS.workflow(name="tick", max_recovery_attempts=None)
         def tick(when: datetime, schedule: Any) -> None:
             """It has no steps, since to run all of it again is harmless."""
-            drafts = _patiently(database.read, ticks.drafts_of_tick, *schedule, when.timestamp())
-            for start in range(0, len(drafts), _JOBS_IN_A_TRANSACTION):
-                batch = drafts[start : start + _JOBS_IN_A_TRANSACTION]
-                _patiently(database.write, ticks.add_drafts, batch)
+            batches = _patiently(database.read, ticks.batches_of_tick, *schedule, when.timestamp())
+            for batch in batches:
+                _patiently(database.write, ticks.add_batch, batch)
 
         @DBOS.step(name="deliver")
         async def deliver(event: str) -> bool:
