@@ -59,7 +59,7 @@ class ScriptedSpoke:
 
     def report(self, order, state="succeeded", **fields):
         """Returns whether it counted."""
-        snapshot = unique("snapshot")
+        snapshot = os.urandom(16).hex()
         proof = PROOF | {"snapshot": snapshot, "time": now()}
         result = {"backup": {"snapshot": snapshot}, "drill": {"proof": proof}}
         report = {"job": order["job"], "attempt": order["attempt"], "state": state}

@@ -15,8 +15,11 @@ from blockhaul.fleet.hub.transaction import Row, Transaction
 from blockhaul.fleet.records import Page, Problem, ProblemKind
 from blockhaul.fleet.routes import ProblemQuery
 
-_STATE = """CASE WHEN gone IS NOT NULL THEN 'gone' ELSE coalesce(
-    (SELECT kind FROM problems WHERE volume = volumes.id ORDER BY severity LIMIT 1),
+OF_VOLUME = """FROM problems WHERE volume = volumes.id
+    AND NOT (kind = 'failing' AND job_kind = 'restore') ORDER BY severity LIMIT 1"""
+"""Its worst. A restore to a mistyped target needs attention, but leaves the volume as safe."""
+_STATE = f"""CASE WHEN gone IS NOT NULL THEN 'gone' ELSE coalesce(
+    (SELECT kind {OF_VOLUME}),
     (SELECT min(CASE WHEN last_snapshot IS NULL THEN 'waiting' ELSE 'ok' END)
         FROM (SELECT c.last_snapshot FROM coverage c WHERE c.volume = volumes.id) chosen),
     'unprotected') END"""

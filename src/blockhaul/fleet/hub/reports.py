@@ -1,5 +1,7 @@
 """Taking a spoke's report. The first success is a job's result, however late or often it comes."""
 
+import re
+
 from msgspec.structs import replace
 
 from blockhaul.fleet.hub import attempts, coverage, problems
@@ -38,7 +40,7 @@ def take_report(tx: Transaction, credential: str, report: Report) -> Receipt:
     else:
         error = report.error or f"the spoke gave no reason why the attempt was {report.state}"
         if report.damaged and not job.damaged:  # true of the data, whatever became of the job
-            _note_damage(tx, job, task, error)
+            _note_damage(tx, job, task, result, error)
         awaited = job.state == "running" or (job.state == "queued" and job.cause == "silence")
         if not awaited or report.attempt != job.attempt:
             return Receipt(counted=False)
@@ -65,10 +67,8 @@ def _succeed(tx: Transaction, job: Row, task: Task, report: Report, result: Resu
 
     finished = within_the_job(report.finished.timestamp())
     attempts.end(tx, job, "succeeded", finished=finished, error=None, result=encoded(result))
-    solved = [attempts.failure_id(job)]
-    if _reads_all(task):
-        solved.append(_damage_id(job, task))
-    volumes = problems.clear(tx, *solved)
+    mended = [_damage_id(job, task, each) for each in _proved_sound(task, result)]
+    volumes = problems.clear(tx, attempts.failure_id(job), *mended)
     if isinstance(task, Backup) and result.snapshot:
         time = within_the_job((result.time or report.started).timestamp())
         coverage.note_backup(tx, job, task.repository, result.snapshot, time)
@@ -78,25 +78,36 @@ def _succeed(tx: Transaction, job: Row, task: Task, report: Report, result: Resu
             copy = Copy(task.repository, terms.copy_to, (result.snapshot,))
             terms, about = replace(terms, copy_to=None, window=None), subject_of(job)
             add_job(tx, Draft(derived_id("copy", job.serial), about, copy, terms, job.requested_by))
-    if isinstance(task, Drill) and job.volume:
+    # An admin may have named a snapshot of another volume.
+    if isinstance(task, Drill) and job.volume and result.name in (None, job.volume_name):
         tx.update("volumes", job.volume, last_drill=finished)
     problems.refresh_states(tx, volumes)
 
 
-def _note_damage(tx: Transaction, job: Row, task: Task, error: str) -> None:
+def _note_damage(tx: Transaction, job: Row, task: Task, result: Result, error: str) -> None:
     tx.update("jobs", job.id, damaged=True)
-    problems.note(tx, _damage_id(job, task), "damaged", subject_of(job), error, tx.now)
+    asked = task.snapshot if isinstance(task, Drill | Restore | Verify) else None
+    problem = _damage_id(job, task, asked and (result.snapshot or asked))
+    problems.note(tx, problem, "damaged", subject_of(job), error, tx.now)
     problems.refresh_states(tx, [job.volume] if job.volume else [])
 
 
-def _damage_id(job: Row, task: Task) -> str:
+def _damage_id(job: Row, task: Task, snapshot: str | None) -> str:
     """By snapshot: that a newer one reads well says nothing of this one."""
-    snapshot = task.snapshot if isinstance(task, Drill | Restore | Verify) else None
     return derived_id("damaged", job.spoke, job.volume, task.repository, snapshot)
 
 
-def _reads_all(task: Task) -> bool:
-    return isinstance(task, Drill) or (isinstance(task, Verify) and task.read_data == "100%")
+def _proved_sound(task: Task, result: Result) -> set[str | None]:
+    """The ids of what it read all of, or None for the whole repository.
+
+    Never a name, which may have stood for an older snapshot when the damage was found.
+    """
+    if not (isinstance(task, Drill) or (isinstance(task, Verify) and task.read_data == "100%")):
+        return set()
+    if task.snapshot is None:
+        return {None}
+    is_id = re.fullmatch("[0-9a-f]{8,}", task.snapshot)
+    return {each for each in (result.snapshot, is_id and task.snapshot) if each}
 
 
 def _trimmed(result: Result) -> Result:

@@ -8,6 +8,7 @@ from blockhaul.fleet.hub.jobs import STATE
 from blockhaul.fleet.hub.lookup import spoke_id
 from blockhaul.fleet.hub.paging import Query
 from blockhaul.fleet.hub.plans import find_plan
+from blockhaul.fleet.hub.problems import OF_VOLUME
 from blockhaul.fleet.hub.refusals import NotFoundError
 from blockhaul.fleet.hub.spokes import decode_labels
 from blockhaul.fleet.hub.transaction import Row, Transaction
@@ -23,8 +24,8 @@ from blockhaul.fleet.records import (
 from blockhaul.fleet.routes import VolumeQuery
 
 _HOUR = 3600
-_COLUMNS = """*, (SELECT name FROM spokes WHERE id = volumes.spoke) AS spoke_name,
-    (SELECT message FROM problems WHERE volume = volumes.id ORDER BY severity LIMIT 1) AS error"""
+_COLUMNS = f"""*, (SELECT name FROM spokes WHERE id = volumes.spoke) AS spoke_name,
+    (SELECT message {OF_VOLUME}) AS error"""
 
 
 def find_volume(tx: Transaction, wanted: str) -> Row:
