@@ -18,7 +18,7 @@ DEFAULT_PORT = 8420
 
 class Listing(r.Request, frozen=True):
     limit: Annotated[int, Meta(ge=1, le=r.MOST_AT_ONCE)] = 100
-    cursor: Text | None = None
+    cursor: Annotated[str, Meta(max_length=6000)] | None = None  # it holds a whole `Text`
     q: Text | None = None
     """Part of a name, in either case."""
 

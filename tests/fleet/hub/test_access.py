@@ -201,6 +201,15 @@ def test_odd_names_stay_as_they_are_and_are_found_and_paged(hub):
     assert hub.call("GET", f"/volumes?q={quote(spoke.name.replace('img', 'i%'))}")["total"] == 0
 
 
+def test_a_page_may_end_at_the_longest_text(sqlite_hub):
+    place = unique("s3://")
+    for last in "ab":
+        ScriptedSpoke(sqlite_hub, main=place.ljust(1023, "𝄞") + last)
+    query = f"/repositories?limit=1&q={place}"
+    following = sqlite_hub.call("GET", f"{query}&cursor={sqlite_hub.call('GET', query)['next']}")
+    assert following["items"][0]["location"][-1] == "b"
+
+
 @pytest.mark.parametrize(
     ("path", "body", "status"),
     [
@@ -210,6 +219,8 @@ def test_odd_names_stay_as_they_are_and_are_found_and_paged(hub):
         ("/jobs?limit=1001", None, 422),
         ("/jobs/%00", None, 422),
         ("/jobs/%ff", None, 404),
+        ("/tokens", b'{"name": "brief", "role": "admin", "valid_for": ""}', 422),
+        ("/tokens", b'{"name": "schedule", "role": "admin"}', 409),
         ("/jobs", b'{"kind": "backup", "volume": "\xff"}', 422),
         ("/jobs", b'{"kind": "backup", "volume": "\\ud800"}', 422),
         pytest.param("/jobs", b'{"paths": ' + b"[" * 100_000, 422, id="deep"),

@@ -21,6 +21,7 @@ class Certificate:
         asyncio.sslproto.SSLProtocol.max_size = 16 << 10
 
     async def keep_current(self) -> None:
+        last_fault = None
         while True:
             await asyncio.sleep(_LOOK_EVERY)
             try:
@@ -29,8 +30,11 @@ class Certificate:
                     # A load that fails halfway spoils its context, so it is tried on another.
                     self._load(ssl.create_default_context(ssl.Purpose.CLIENT_AUTH))
                     self._load(self.context)
+                last_fault = None
             except UsageError as error:
-                _log.warning("keeping the last certificate: %s", error)
+                if str(error) != last_fault:
+                    _log.warning("keeping the last certificate: %s", error)
+                last_fault = str(error)
 
     def _read(self) -> list[bytes]:
         try:

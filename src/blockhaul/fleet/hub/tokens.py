@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from blockhaul.fleet.hub import audit
 from blockhaul.fleet.hub.audit import Caller
 from blockhaul.fleet.hub.columns import digest, moment, moment_if, new_id, searchable
+from blockhaul.fleet.hub.jobs import SCHEDULE
 from blockhaul.fleet.hub.paging import Query
 from blockhaul.fleet.hub.quantities import duration
 from blockhaul.fleet.hub.refusals import ConflictError, NotFoundError, UnauthorizedError
@@ -28,7 +29,11 @@ def authenticate(tx: Transaction, secret: str) -> Row:
 
 def create_token(tx: Transaction, caller: Caller, asked: NewToken, secret: str = "") -> Token:
     secret, token = secret or f"bh_{asked.role}_{secrets.token_urlsafe(32)}", new_id()
-    valid_for = asked.valid_for and duration(asked.valid_for, "valid_for", least=1)
+    if asked.name in (SCHEDULE, _COMMAND_LINE.name):
+        raise ConflictError(f"'{asked.name}' is what the hub itself acts as; choose another name")
+    expires = None
+    if asked.valid_for is not None:
+        expires = tx.now + duration(asked.valid_for, "valid_for", least=1)
     if not tx.insert(
         "tokens",
         id=token,
@@ -37,7 +42,7 @@ def create_token(tx: Transaction, caller: Caller, asked: NewToken, secret: str =
         search=searchable(asked.name),
         role=asked.role,
         created=tx.now,
-        expires=tx.now + valid_for if valid_for else None,
+        expires=expires,
     ):
         raise ConflictError(f"there is a token '{asked.name}'; revoke it, or choose another name")
     audit.record(tx, caller, asked.name, asked.role)
