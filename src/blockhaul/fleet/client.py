@@ -5,6 +5,7 @@ goes through a proxy.
 """
 
 import http.client
+import itertools
 import os
 import re
 import ssl
@@ -21,13 +22,14 @@ import msgspec
 from blockhaul.fleet import records as r
 from blockhaul.fleet.protocol import Refusal
 from blockhaul.fleet.routes import DEFAULT_PORT, PREFIX, ROUTES, Listing, Route
+from blockhaul.runtime.backoff import pauses
 from blockhaul.runtime.errors import BlockhaulError, UsageError
 from blockhaul.runtime.settings_file import shaped
 from blockhaul.runtime.text import path_text
 
 _ROUTES = {route.name: route for route in ROUTES}
 _MOST_REPLY_BYTES = 256 << 20
-_PAUSES = (0.2, 1.0, 3.0)
+_REPEATS, _FIRST_PAUSE, _LONGEST_PAUSE = 3, 0.75, 3
 _PASSING_STATUSES = (429, 502, 503, 504)
 # Beside every GET. A job carries its own id, so sending it twice starts it once.
 _SAFE_TO_REPEAT = ("start-job", "start-jobs", "cancel-job", "change-spoke", "change-repository")
@@ -43,6 +45,10 @@ class HubRefusedError(BlockhaulError):
 
 class HubUnavailableError(BlockhaulError):
     """There was no answer, or the answer was to try later."""
+
+    def __init__(self, message: str, *, may_have_acted: bool = False) -> None:
+        super().__init__(message)
+        self.may_have_acted = may_have_acted
 
 
 class HubClient:
@@ -78,12 +84,17 @@ class HubClient:
             url += f"?{urlencode(given)}"
         elif request is not None:
             body = msgspec.json.encode(_checked(request))
-        for pause in _PAUSES if route.method == "GET" or name in _SAFE_TO_REPEAT else ():
+        repeats = _REPEATS if route.method == "GET" or name in _SAFE_TO_REPEAT else 0
+        waits, doubt = itertools.islice(pauses(_FIRST_PAUSE, _LONGEST_PAUSE), repeats), None
+        while True:
             try:
                 return self._decode(route, *self._send(route.method, url, body))
-            except HubUnavailableError:
-                time.sleep(pause)
-        return self._decode(route, *self._send(route.method, url, body))
+            except HubUnavailableError as error:
+                # That a later try did not get through says nothing of one that did.
+                doubt = error if error.may_have_acted else doubt
+                if (pause := next(waits, None)) is None:
+                    raise (doubt or error) from None
+            time.sleep(pause)
 
     def pages(self, name: str, query: Listing | None = None) -> Iterator[r.Page[Any]]:
         """Each page of a list is asked for when the one before it has been used."""
@@ -133,27 +144,35 @@ class HubClient:
             )
         reason = f"{getattr(cause, 'strerror', None) or cause!s:.200}"
         step = "check that it runs there, and whether it needs https://"
-        if may_have_acted:
-            step = "it may have acted on the request, so look before you repeat it"
-        return HubUnavailableError(f"no answer from the hub at {self.url}: {reason}; {step}")
+        return _unavailable(f"no answer from the hub at {self.url}: {reason}", step, may_have_acted)
 
     def _decode(self, route: Route, status: int, content: bytes) -> Any:
         if status == 204 and route.reply is None:
             return None
+        # A proxy may have given up on a hub that went on, or the answer to a commit been lost.
+        may_have_acted = route.method != "GET" and status != 429
         try:
             if status == 200 and route.reply is not None:
                 return msgspec.json.decode(content, type=route.reply)
             refusal = msgspec.json.decode(content, type=Refusal)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             if status in _PASSING_STATUSES:
-                raise HubUnavailableError(f"{self.url} answered {status}; try again") from None
+                cause = f"{self.url} answered {status}"
+                raise _unavailable(cause, "try again", may_have_acted) from None
             raise BlockhaulError(
                 f"{self.url} does not answer as a hub does (status {status}, {error}); "
                 "check the address, and that this blockhaul is as new as the hub"
             ) from None
         if status in _PASSING_STATUSES:
-            raise HubUnavailableError(refusal.message)
+            cause = refusal.message.removesuffix("; try again")
+            raise _unavailable(cause, "try again", may_have_acted)
         raise UsageError(refusal.message) if status in (413, 422) else HubRefusedError(refusal)
+
+
+def _unavailable(cause: str, step: str, may_have_acted: bool) -> HubUnavailableError:
+    if may_have_acted:
+        step = "it may have acted on the request, so look before you repeat it"
+    return HubUnavailableError(f"{cause}; {step}", may_have_acted=may_have_acted)
 
 
 def _with_id(job: r.NewJob) -> r.NewJob:

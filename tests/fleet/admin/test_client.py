@@ -21,7 +21,7 @@ ME = (200, b'{"name": "me", "role": "admin", "version": "1", "newer": true}')
 @pytest.fixture
 def server(monkeypatch):
     """Gives its `answers` in turn, and notes its `requests`."""
-    monkeypatch.setattr(client, "_PAUSES", (0, 0))
+    monkeypatch.setattr(client, "_FIRST_PAUSE", 0)
     answers, requests = [], []
 
     class Handler(BaseHTTPRequestHandler):
@@ -59,8 +59,17 @@ def test_jobs_are_sent_again_under_the_same_ids(server):
     assert first == second
 
 
-def test_what_is_not_safe_to_repeat_is_sent_once(server):
-    server.answers += [HANG_UP]
+def test_a_job_that_may_have_started_is_not_said_to_have_been_turned_away(server):
+    busy = (429, b'{"code": "too-many", "message": "busy; try again"}')
+    for first, step in (HANG_UP, "may have acted"), (busy, "^busy; try again$"):
+        server.answers += [first, busy, busy, busy]
+        with pytest.raises(HubUnavailableError, match=step):
+            server.hub.start_job(NewJob("backup", volume="v"))
+
+
+@pytest.mark.parametrize("fault", [HANG_UP, (504, b"<html>")])
+def test_what_is_not_safe_to_repeat_is_sent_once(server, fault):
+    server.answers += [fault]
     with pytest.raises(HubUnavailableError, match="may have acted"):
         server.hub.call("create-token", request=NewToken("a", "viewer"))
     assert len(server.requests) == 1
@@ -87,6 +96,7 @@ def test_a_wait_outlasts_an_outage_but_not_a_wrong_address():
         return SimpleNamespace(job=job)
 
     arguments = Namespace(timeout=None, quiet=True)
-    assert wait_for(hub("queued", HANG_UP, "failed"), arguments, ["1"])[0].state == "failed"
+    assert wait_for(hub(HANG_UP, "failed"), arguments, ["just-started"])[0].state == "failed"
+    assert wait_for(hub("queued", HANG_UP, "failed"), arguments, ["1"], has_answered=False)
     with pytest.raises(HubUnavailableError):
-        wait_for(hub(HANG_UP), arguments, ["1"])
+        wait_for(hub(HANG_UP), arguments, ["1"], has_answered=False)

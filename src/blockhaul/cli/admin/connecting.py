@@ -1,6 +1,5 @@
 """Which hub to ask, and with which token. A token is never an argument."""
 
-import ipaddress
 import os
 from argparse import Namespace
 from urllib.parse import urlsplit
@@ -8,6 +7,7 @@ from urllib.parse import urlsplit
 from blockhaul.cli.output import say
 from blockhaul.fleet.client import HubClient
 from blockhaul.fleet.routes import DEFAULT_PORT
+from blockhaul.runtime.addresses import is_loopback
 from blockhaul.runtime.errors import UsageError
 
 _MOST_BYTES = 4096
@@ -17,7 +17,7 @@ def connect_to_hub(arguments: Namespace) -> HubClient:
     url = arguments.hub or _variable("BLOCKHAUL_HUB") or f"http://127.0.0.1:{DEFAULT_PORT}"
     ca_file = arguments.ca_file or _variable("BLOCKHAUL_HUB_CA_FILE")
     hub = HubClient(url, _token(arguments.token_file), ca_file=ca_file)
-    if hub.url.startswith("http:") and not _is_this_machine(urlsplit(hub.url).hostname or ""):
+    if hub.url.startswith("http:") and not is_loopback(urlsplit(hub.url).hostname or ""):
         say(f"warning: {hub.url} has no TLS, so the network can read your token")
     return hub
 
@@ -48,10 +48,3 @@ def _token(path: str | None) -> str:
         problem = "holds more than a token" if words else "is empty"
         raise UsageError(f"the token file {path} {problem}; put the token alone in it")
     return words[0]
-
-
-def _is_this_machine(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -71,7 +71,7 @@ def show_submitted(hub: HubClient, arguments: Namespace, ids: Sequence[str]) -> 
 
 
 def jobs_wait(hub: HubClient, arguments: Namespace) -> int:
-    return wait_for_all(hub, arguments, arguments.ids)
+    return wait_for_all(hub, arguments, arguments.ids, has_answered=False)
 
 
 def jobs_cancel(hub: HubClient, arguments: Namespace) -> int:

@@ -11,6 +11,7 @@ from blockhaul.cli.output import say
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE, FAILED
 from blockhaul.fleet.client import HubClient, HubUnavailableError
 from blockhaul.fleet.records import Job
+from blockhaul.runtime.backoff import pauses
 from blockhaul.runtime.errors import BlockhaulError
 from blockhaul.runtime.units import counted, duration_text
 
@@ -27,8 +28,10 @@ def wait_for_one(hub: HubClient, arguments: Namespace, id: str) -> int:
     return _status([job])
 
 
-def wait_for_all(hub: HubClient, arguments: Namespace, ids: Sequence[str]) -> int:
-    jobs = wait_for(hub, arguments, ids)
+def wait_for_all(
+    hub: HubClient, arguments: Namespace, ids: Sequence[str], *, has_answered: bool = True
+) -> int:
+    jobs = wait_for(hub, arguments, ids, has_answered=has_answered)
     if arguments.json:
         print_records(jobs)
     elif jobs:
@@ -36,12 +39,14 @@ def wait_for_all(hub: HubClient, arguments: Namespace, ids: Sequence[str]) -> in
     return _status(jobs)
 
 
-def wait_for(hub: HubClient, arguments: Namespace, ids: Sequence[str]) -> list[Job]:
+def wait_for(
+    hub: HubClient, arguments: Namespace, ids: Sequence[str], *, has_answered: bool = True
+) -> list[Job]:
     """One job is watched at a time, so a thousand cost the hub no more than one."""
     began = last_line = time.monotonic()
     deadline = began + (math.inf if arguments.timeout is None else arguments.timeout)
     ended: list[Job] = []
-    pause, has_answered = _FIRST_PAUSE, False
+    waits = pauses(_FIRST_PAUSE, _LONGEST_PAUSE)
     while len(ended) < len(ids):
         try:
             job, has_answered = hub.job(ids[len(ended)]), True
@@ -55,15 +60,16 @@ def wait_for(hub: HubClient, arguments: Namespace, ids: Sequence[str]) -> list[J
                 continue
             news = f"{subject_text(job)}: {state_text(job)}"
         if (now := time.monotonic()) >= deadline:
+            # The status of a wait for one job must not pass for that of them all.
+            step = f"jobs wait {ids[0]}` goes on" if len(ids) == 1 else "jobs` shows them"
             raise BlockhaulError(
                 f"stopped waiting after {duration_text(now - began)} ({news}); "
-                f"nothing was cancelled, and `blockhaul fleet jobs wait {ids[len(ended)]}` goes on"
+                f"nothing was cancelled, and `blockhaul fleet {step}"
             )
         if now - last_line >= _SECONDS_BETWEEN_LINES and not arguments.quiet:
             say(news + f"; {counted(len(ids) - len(ended), 'job')} to wait for" * (len(ids) > 1))
             last_line = now
-        time.sleep(min(pause, deadline - now))
-        pause = min(pause * 1.5, _LONGEST_PAUSE)
+        time.sleep(min(next(waits), deadline - now))
     return ended
 
 

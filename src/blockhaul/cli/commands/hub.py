@@ -1,6 +1,5 @@
 """`blockhaul hub`."""
 
-import ipaddress
 import json
 import logging
 import os
@@ -17,6 +16,7 @@ from blockhaul.cli.observing import parse_address
 from blockhaul.cli.output import print_lines, printable, say
 from blockhaul.cli.statuses import DONE
 from blockhaul.fleet.hub.settings import Settings
+from blockhaul.runtime.addresses import is_loopback
 from blockhaul.runtime.extras import needing
 
 _RANGES = {"lost_after": (1, 86400), "dead_after": (1, 3600), "keep_history": (1, 3650 * 86400)}
@@ -37,7 +37,7 @@ def hub(arguments: Namespace) -> int:
         return DONE
 
     def announce(url: str, token: str | None) -> None:
-        if not (settings.tls or _is_loopback(settings.host)):
+        if not (settings.tls or is_loopback(settings.host)):
             _warn("tokens cross the network in the clear; give --tls-cert, or put TLS in front")
         if arguments.json:
             print_lines(json.dumps({"url": url, "token": token}))
@@ -88,13 +88,6 @@ def _settings(arguments: Namespace) -> Settings:
 
 def _secret(path: str | None) -> str | None:
     return password_from_file(path, _warn).typed if path else None
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _log_to_stderr() -> None:
