@@ -138,3 +138,18 @@ def test_a_failure_is_dismissed_and_a_policy_is_run(fleet, visit):
     started = jobs(fleet, policy="gold")
     assert len(started) == before + 1
     reaches(fleet.client, started[0].id, "succeeded")
+
+
+def test_the_last_snapshot_is_offered_when_the_history_has_dropped_its_job(fleet, visit):
+    volume, page = volume_named(fleet.client, "alpha:db"), visit("policies")
+    none = {"items": [], "next": None, "total": 0}
+    page.route("**/api/v1/jobs?*", lambda route: route.fulfill(json=none))
+    go(page, f"volumes/{volume.id}", "alpha:db")
+    expect(page.get_by_text("older than the hub's history")).to_be_visible()
+    press(page, "r")
+    page.keyboard.type("rbd:vms/old\n")
+    expect(page.get_by_role("dialog")).to_contain_text("Nothing is overwritten")
+    press(page, "Enter")
+    arrives(page, "Restore of alpha:db")
+    task = jobs(fleet, kind="restore")[0].task
+    assert task == Restore("main", volume.last_snapshot, "rbd:vms/old")

@@ -16,7 +16,8 @@ export function openRestore(volume, home, backups, first = backups[0]) {
 }
 
 function snapshotText({ result, finished }) {
-  return `${dateTime(result.time ?? finished, true)} · ${result.snapshot.slice(0, 8)} · ${size(result.size ?? 0)}`;
+  const parts = [dateTime(result.time ?? finished, true), result.snapshot.slice(0, 8)];
+  return [...parts, ...(result.size == null ? [] : [size(result.size)])].join(" · ");
 }
 
 function targetHint(spoke) {

@@ -33,14 +33,15 @@ export async function load(route) {
     hidesSome &&
     (await get("/jobs", { volume: volume.id, kind: "backup", state: "succeeded", limit: PLOTTED }));
   const plotted = ended.items.filter((job) => job.state !== "cancelled").reverse();
-  return {
-    volume,
-    spoke,
-    problems,
-    jobs,
-    plotted,
-    backups: (older || ended).items.filter(hasSnapshot),
-  };
+  const backups = (older || ended).items.filter(hasSnapshot);
+  if (!backups.length && volume.last_snapshot) backups.push(lastBackup(volume));
+  return { volume, spoke, problems, jobs, plotted, backups };
+}
+
+/** In place of its job, which the hub's history has dropped. */
+function lastBackup({ id, last_repository, last_snapshot, last_backup }) {
+  const result = { snapshot: last_snapshot, time: last_backup };
+  return { id, task: { repository: last_repository }, result };
 }
 
 function hasSnapshot(job) {
@@ -66,8 +67,10 @@ export function view({ volume, spoke, problems, jobs, plotted, backups }) {
     draw: (items) => jobTable(items, { omit: ["Volume"], action: restoreThis, dated: true }),
     empty: {
       icon: "jobs",
-      title: "It has never been backed up",
-      text: "Its size, change and duration are plotted here once it has.",
+      title: volume.last_backup
+        ? "Its jobs are older than the hub's history"
+        : "It has never been backed up",
+      text: "Its size, change and duration are plotted here after the next backup.",
     },
   });
   return [
