@@ -1,10 +1,13 @@
 """A restore with `delete` leaves a directory with the tree's entries and no others."""
 
+import errno
 import os
+import random
 
 import pytest
 
 from blockhaul import KeyFile, Repository, UsageError, VolumeError
+from blockhaul.trees import walk
 from tests.support.devices import tmpfs
 
 
@@ -55,3 +58,37 @@ def test_only_a_whole_tree_says_what_is_extra(repository, tmp_path, options):
     with pytest.raises(UsageError, match="delete is for a whole tree"):
         repository.restore("tree", target, **{"overwrite": True, "delete": True} | options)
     assert names(target) == ["extra"]
+
+
+@pytest.mark.parametrize("target", [".", "repository", "repository/snapshots"])
+def test_the_repository_is_never_taken_for_extra(repository, tmp_path, target):
+    before = names(tmp_path)
+    with pytest.raises(UsageError, match="would reach the repository"):
+        repository.restore("tree", tmp_path / target, overwrite=True, delete=True)
+    assert names(tmp_path) == before
+
+
+def test_a_file_that_the_backup_could_not_read_is_not_deleted(repository, tmp_path, monkeypatch):
+    def describe(folder, name, *rest, describe=walk.describe):
+        if name == b"file":
+            raise OSError(errno.EIO, "Input/output error")
+        return describe(folder, name, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(walk, "describe", describe)
+        assert repository.backup(tmp_path / "tree", name="incomplete").problems
+    (tmp_path / "tree/a.b").write_text("changed")
+    result = repository.restore("incomplete", tmp_path / "tree", overwrite=True, delete=True)
+    assert [(tmp_path / "tree" / name).read_text() for name in ("a.b", "file")] == ["a.b", "file"]
+    [warning] = result.warnings
+    assert "not deleted, such as file;" in warning
+
+
+def test_a_file_that_fills_most_of_its_filesystem_is_restored_in_place(repository, tmp_path):
+    content = random.Random(0).randbytes(1 << 20) * 12
+    with tmpfs(tmp_path / "volume", "16m") as volume:
+        (volume / "disk.img").write_bytes(content)
+        repository.backup(volume, name="volume")
+        (volume / "disk.img").write_bytes(content[::-1])
+        repository.restore("volume", volume, overwrite=True, delete=True)
+        assert (volume / "disk.img").read_bytes() == content

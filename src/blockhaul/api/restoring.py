@@ -46,7 +46,8 @@ class Restoring(Jobs):
         A target that exists needs `overwrite`, and is changed only where it differs. With
         `salvage`, damage raises nothing: look at the result's `lost` and `lost_paths`. A tree
         becomes a directory's contents, or tar on a stream; with `paths`, only those of it, or
-        of the filesystems in a disk. `delete` removes from that directory what the tree lacks.
+        of the filesystems in a disk. `delete` removes from that directory what the tree lacks,
+        also what was excluded, but nothing if the backup could not read all its files.
         """
         rules, thawing = TargetRules(overwrite, force_in_use, dry_run), thawing or Thawing()
         wanted, chosen = spelled(snapshot), [paths] if isinstance(paths, str | bytes) else [*paths]

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import BinaryIO
 
+from blockhaul.engine.files.extras import refuse_to_delete_repository
 from blockhaul.engine.files.in_order import write_stream, write_tar, write_target
 from blockhaul.engine.files.selection import Selection
 from blockhaul.engine.files.to_directory import DirectoryRestore
@@ -18,6 +19,8 @@ class TreeRestore:
         self._selection = Selection(run, member)
 
     def to_directory(self, directory: Path) -> None:
+        if self._run.delete:
+            refuse_to_delete_repository(self._run.repo.backend.location, directory)
         if self._run.rules.dry_run:
             self._selection.rehearse()
         else:

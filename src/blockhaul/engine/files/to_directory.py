@@ -13,7 +13,7 @@ from pathlib import Path
 
 from blockhaul.engine.files.chunks import data_size, grouped
 from blockhaul.engine.files.compare import Comparer
-from blockhaul.engine.files.extras import delete_extras
+from blockhaul.engine.files.extras import delete_extras, make_room
 from blockhaul.engine.files.landing import landing_in
 from blockhaul.engine.files.milling import lay_out
 from blockhaul.engine.files.selection import Links, Selection, find
@@ -70,7 +70,7 @@ class DirectoryRestore:
         with landing_in(job, self._directory) as self._landing, contextlib.ExitStack() as stack:
             root, self._maker = self._landing.root, self._landing.maker
             if self._deletes:  # first, to make room
-                delete_extras(job, self._landing, selection.entries())
+                delete_extras(job, self._landing, selection)
             stack.callback(self._discard_unfinished)
             self._existing = LocalTree(root, WalkRules())
             self._comparer = Comparer(self._repo, selection.listing, self._existing)
@@ -123,6 +123,9 @@ class DirectoryRestore:
         yield task
 
     def _large(self, entry: Entry) -> Iterator[_Task]:
+        if self._deletes:
+            coming = sum(each.entry.size for each in self._unfinished)
+            make_room(self._landing, entry.path, coming + entry.size)
         file = self._maker.start_file(entry)
         self._unfinished.add(file)
         for offset, chunks in grouped(self._selection.listing.chunks(entry)):
