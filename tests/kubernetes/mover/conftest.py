@@ -25,7 +25,6 @@ def running_service():
 
 
 @pytest.fixture
-def service(running_service, mounts, monkeypatch):
-    monkeypatch.setattr("blockhaul.kubernetes.mover.csi._PAUSES", (0.001, 0.001))
+def service(running_service, mounts):
     running_service.calls.clear()
     return running_service

@@ -69,7 +69,7 @@ def test_a_cut_stream_goes_on_from_its_last_range_with_the_newest_token(service,
 
 @pytest.mark.parametrize(
     ("code", "calls"),
-    [(StatusCode.UNAVAILABLE, 3), (StatusCode.NOT_FOUND, 1), (StatusCode.PERMISSION_DENIED, 1)],
+    [(StatusCode.UNAVAILABLE, 4), (StatusCode.NOT_FOUND, 1), (StatusCode.PERMISSION_DENIED, 1)],
 )
 def test_only_a_failure_that_may_pass_is_tried_again_and_the_token_is_not_told(
     service, code, calls

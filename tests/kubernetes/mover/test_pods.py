@@ -177,7 +177,7 @@ def test_a_machine_s_disks_are_backed_up_by_their_changes_and_restored(movers, c
     result = movers.run(back_up(*second))
     assert (set(result.tracking.values()), result.warnings) == ({"used"}, [])
     assert len([call for call in cluster.metadata.calls if call.base]) == 3
-    spot_checks = 8 * BLOCK
+    spot_checks = 8 * BLOCK + 4 * KIB
     for name, changed in [("csi-b", 3 * BLOCK), ("rbd-b", 4 * MIB)]:
         assert (
             changed <= storage.bytes_read[cluster.handle(name, namespace)] <= changed + spot_checks

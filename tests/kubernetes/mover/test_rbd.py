@@ -2,7 +2,7 @@
 
 import pytest
 
-from blockhaul import Request, UntrackedError
+from blockhaul import Request, UntrackedError, Volume
 from blockhaul.kubernetes.mover.marks import Marks
 from blockhaul.kubernetes.mover.rbd import RbdTracker
 from tests.kubernetes.mover.rig import KIB, MIB, noise
@@ -32,14 +32,23 @@ def new_volume(storage, **layout):
     return handle
 
 
-def asked(storage, target, base=None, size=None):
+class Device(Volume):
+    def __init__(self, content):
+        self.content, self.size = content, len(content)
+
+    def read_into(self, buffer, offset):
+        buffer[:] = self.content[offset : offset + len(buffer)]
+
+
+def asked(storage, target, base=None, device=None):
     """The numbers of the objects that are said to have changed, or with no base to hold data."""
-    marks = Marks(size or storage.sizes[target], OBJECT)
-    tracker = RbdTracker(target, Request(None, pytest.fail))
+    new = device or storage.read(target)
+    marks = Marks(len(new), OBJECT)
+    tracker = RbdTracker(target, Device(new), Request(None, pytest.fail))
     tracker.mark_changes(base, marks) if base else tracker.mark_allocated(marks)
     named = objects((each.offset, each.end) for each in marks.marked(0, marks.size))
-    old, new = storage.read(base) if base else b"", storage.read(target)
-    assert named >= objects(differences(old[: len(new)], new[: len(old) or None], OBJECT))
+    old = storage.read(base) if base else b""
+    assert named >= objects(differences(old[: len(new)], new, OBJECT))
     return named
 
 
@@ -68,12 +77,21 @@ def test_a_disk_cloned_from_a_template_has_its_data_until_it_is_cut_off(storage)
     volume = storage.create(SIZE, storage.snapshot(new_volume(storage)))
     base = storage.snapshot(volume)
     storage.write(volume, b"copied up", 2 * OBJECT)
+    storage.discard(volume, 4 * OBJECT, OBJECT)
     second = storage.snapshot(volume)
-    assert asked(storage, second, base) == {2}
+    assert asked(storage, second, base) == {2, 4}
     assert asked(storage, second) == set(range(8))
     storage.resize(volume, 6 * OBJECT)
     storage.resize(volume, 2 * SIZE)
     assert {6, 7} <= asked(storage, storage.snapshot(volume), second) <= set(range(6, 16))
+
+
+def test_what_was_written_where_a_volume_has_grown_has_changed(storage):
+    """The base's device may have been as large already, and then the engine sees no growth."""
+    base = storage.snapshot(volume := new_volume(storage))
+    storage.resize(volume, 2 * SIZE)
+    storage.write(volume, b"new", 20 * OBJECT)
+    assert asked(storage, storage.snapshot(volume), base) == {20}
 
 
 def test_stripes_a_data_pool_a_rollback_and_another_prefix_are_followed(storage):
@@ -104,7 +122,11 @@ def test_in_any_doubt_there_is_no_answer(storage, mounts):
             asked(storage, target, base)
     assert asked(storage, flattened) == set(range(8))
     with pytest.raises(UntrackedError, match=f"said to have {MIB} bytes"):
-        asked(storage, target, size=SIZE - OBJECT)
+        asked(storage, target, device=storage.read(target)[:-OBJECT])
+    behind_a_header = storage.read(target)[OBJECT:] + bytes(OBJECT)
+    for base in (None, storage.snapshot(volume)):
+        with pytest.raises(UntrackedError, match="does not begin as its RBD image"):
+            asked(storage, target, base, behind_a_header)
     (mounts / "ceph/userID").write_text("nobody")
     with pytest.raises(UntrackedError, match="cannot connect to Ceph as"):
         asked(storage, target)

@@ -164,6 +164,16 @@ def test_a_wrong_secret_is_named(location, mounts, name, content, cause):
         open_repository(location, Observer(), create=True)
 
 
+@pytest.mark.parametrize(("password", "cause"), [("typo \n", "cannot be seen"), ("\n", "is empty")])
+def test_no_repository_is_made_with_a_password_that_nobody_could_type(
+    location, mounts, password, cause
+):
+    (mounts / "secret/key").unlink()
+    (mounts / "secret/password").write_text(password)
+    with pytest.raises(UsageError, match=cause):
+        open_repository(location, Observer(), create=True)
+
+
 def test_a_repository_on_the_pod_s_own_disk_is_refused(tmp_path):
     with pytest.raises(UsageError, match="does not last"):
         open_repository(orders.Location(url=str(tmp_path)), Observer(), create=True)

@@ -94,6 +94,12 @@ def test_in_any_doubt_all_is_read_and_the_result_says_why(disk, service, fields,
     assert not any(call.base for call in service.calls)
 
 
+def test_a_handle_that_the_driver_gives_out_again_does_not_pass_for_the_same_snapshot(disk):
+    disk.back_up("7", snapshot="monday", tracker=UNTRACKED)
+    disk.content[900 * KIB] = 1
+    assert disk.back_up("7", snapshot="tuesday", tracker=UNTRACKED).bytes_read == MIB
+
+
 def test_a_service_that_fails_costs_a_read_of_the_whole_device(disk, service):
     disk.back_up("first")
     disk.content[900 * KIB] = 1

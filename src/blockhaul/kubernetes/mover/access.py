@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 
 from blockhaul import api
+from blockhaul.api.passwords import password_from_file
 from blockhaul.kubernetes import orders
 
 _S3_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
@@ -23,12 +24,12 @@ def open_repository(
         raise api.UsageError("a pod's own disk does not last; give the repository an s3:// URL")
     directory = Path(orders.SECRET_DIRECTORY)
     _configure_s3(location, directory)
-    secret = _secret(directory)
     try:
-        return api.Repository.open(location.url, secret, observer=observer)
+        return api.Repository.open(location.url, _secret(directory, observer), observer=observer)
     except api.NoRepositoryError:
         if not create:
             raise
+    secret = _secret(directory, observer, creating=True)
     with contextlib.suppress(api.RepositoryExistsError):  # another mover was first
         return api.Repository.create(location.url, secret, observer=observer)
     return api.Repository.open(location.url, secret, observer=observer)
@@ -57,14 +58,13 @@ def _configure_s3(location: orders.Location, directory: Path) -> None:
     os.environ.update({name: value for name, value in settings.items() if value})
 
 
-def _secret(directory: Path) -> api.Secret:
+def _secret(directory: Path, observer: api.Observer, *, creating: bool = False) -> api.Secret:
     given = [name for name in ("password", "key") if (directory / name).exists()]
     if len(given) != 1:
         raise api.UsageError("the repository's Secret needs either `password` or `key`; give one")
     if given == ["key"]:
         return api.KeyFile(directory / "key")
-    # As with --password-file, so that one file serves both.
-    return api.Password(next(filter(str.strip, _lines(directory / "password")), ""))
+    return password_from_file(str(directory / "password"), observer.warning, creating=creating)
 
 
 def configure_ceph() -> tuple[str, str, str]:

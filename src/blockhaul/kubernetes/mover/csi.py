@@ -5,9 +5,9 @@ is cut goes on from its last range. A reply that breaks the API's rules spoils t
 """
 
 import base64
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,10 @@ from blockhaul.api import UntrackedError
 from blockhaul.kubernetes import orders
 from blockhaul.kubernetes.mover import csi_messages as messages
 from blockhaul.kubernetes.mover.marks import Marks
+from blockhaul.runtime.backoff import pauses
 
 _NAME = "the SnapshotMetadata service"
-_PAUSES = (0.5, 2, 8)  # between calls that bring nothing new
+_RETRIES = 3  # in a row that bring nothing new
 _CALL_SECONDS = 900
 _RANGES_IN_A_REPLY = 4096
 _LOOK_UP_EVERY = 0.1
@@ -59,7 +60,7 @@ class CsiTracker:
 
     def _drain(self, method: str, request: Any, ranges: "_Ranges") -> None:
         request.namespace, request.max_results = self._namespace, _RANGES_IN_A_REPLY
-        pauses = iter(_PAUSES)
+        patience = _patience()
         while not ranges.is_at_the_end:
             request.starting_offset, request.security_token = ranges.end, _token()
             try:
@@ -67,8 +68,8 @@ class CsiTracker:
             except grpc.RpcError as error:
                 code = error.code()
                 if ranges.end > request.starting_offset:
-                    pauses = iter(_PAUSES)
-                elif code not in _REFUSALS and (pause := next(pauses, None)):
+                    patience = _patience()
+                elif code not in _REFUSALS and (pause := next(patience, None)):
                     self._sleep(pause)
                 else:
                     details = (error.details() or "").replace(request.security_token, "TOKEN")
@@ -84,7 +85,7 @@ class CsiTracker:
                 messages.Reply.FromString,
             )
             replies = call(request, timeout=_CALL_SECONDS)
-            taking = thread.submit(functools.partial(ranges.take, replies))
+            taking = thread.submit(ranges.take, replies)
             while not wait([taking], _LOOK_UP_EVERY).done:
                 self._sleep(0)
             taking.result()
@@ -100,6 +101,10 @@ class CsiTracker:
         credentials = grpc.ssl_channel_credentials(authority)
         options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
         return grpc.secure_channel(f"dns:///{address}", credentials, options)
+
+
+def _patience() -> Iterator[float]:
+    return islice(pauses(2, 8), _RETRIES)
 
 
 def _token() -> str:

@@ -6,15 +6,17 @@ import os
 import re
 import ssl
 import time
+from itertools import islice
 from pathlib import Path
 
 import msgspec
 
 from blockhaul.api import BlockhaulError, UsageError
 from blockhaul.kubernetes.orders import GROUP, MOVE_VARIABLE, VERSION, Order, Report
+from blockhaul.runtime.backoff import pauses
 
 ACCOUNT_DIRECTORY = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-_PAUSES = (0.2, 0.5, 1, 2, 4, 8, 15, 30)  # outlast the restart of an API server
+_RETRIES = 9  # over a minute, to outlast the restart of an API server
 _TIMEOUT = 20
 # A new RoleBinding takes a moment to count, and a token may be renewed just then.
 _PASSING = (401, 403, 409, 429)
@@ -77,7 +79,7 @@ class Move:
         send("PATCH", f"{self._path}/status", msgspec.json.encode({"status": report}))
 
     def _insist(self, method: str, path: str, body: bytes | None = None) -> bytes:
-        for pause in _PAUSES:
+        for pause in islice(pauses(0.4, 30), _RETRIES):
             with contextlib.suppress(_PassingError):
                 return self._send(method, path, body)
             time.sleep(pause)

@@ -12,6 +12,7 @@ from blockhaul.kubernetes.mover.marks import Marks
 
 _HANDLE = re.compile(r"0001-([0-9a-f]{4})-(.*)-([0-7][0-9a-f]{15})-([0-9a-f-]{36})")
 _USUAL_PREFIX = "csi-snap-"
+_HEAD = 4096  # bytes
 
 
 class _Handle(NamedTuple):
@@ -28,22 +29,32 @@ class _Handle(NamedTuple):
 
 
 class RbdTracker:
-    def __init__(self, handle: str, request: api.Request) -> None:
+    def __init__(self, handle: str, device: api.Volume, request: api.Request) -> None:
         self._handle = handle
+        self._device = device
         self._request = request
 
     def mark_allocated(self, marks: Marks) -> None:
         target = _Handle.parse(self._handle)
         with self._clones(target) as clones:
-            _mark(marks, *clones.allocated(clones.find(_USUAL_PREFIX, target.uuid)))
+            _mark(marks, *clones.allocated(self._image(clones, target)))
 
     def mark_changes(self, base_handle: str, marks: Marks) -> None:
         base, target = _Handle.parse(base_handle), _Handle.parse(self._handle)
         if (base.cluster, base.pool_id) != (target.cluster, target.pool_id):
             raise api.UntrackedError("the VolumeSnapshot of the last backup is in another pool")
         with self._clones(target) as clones:
-            names = (clones.find(_USUAL_PREFIX, each.uuid) for each in (base, target))
-            _mark(marks, *clones.changes(*names))
+            old = clones.find(_USUAL_PREFIX, base.uuid)
+            _mark(marks, *clones.changes(old, self._image(clones, target)))
+
+    def _image(self, clones: Clones, target: _Handle) -> str:
+        """Behind a header of LUKS every offset is shifted, and the sizes need not show that."""
+        name = clones.find(_USUAL_PREFIX, target.uuid)
+        head = bytearray(min(_HEAD, self._device.size))
+        self._device.read_into(memoryview(head), 0)
+        if not head.startswith(clones.head(name, len(head))):
+            raise api.UntrackedError("the device does not begin as its RBD image does")
+        return name
 
     @contextlib.contextmanager
     def _clones(self, handle: _Handle) -> Iterator[Clones]:

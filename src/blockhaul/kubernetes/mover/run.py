@@ -13,7 +13,6 @@ from blockhaul import api
 from blockhaul.kubernetes import orders
 from blockhaul.kubernetes.mover.move import ApiServerError, Move, MoveGoneError
 from blockhaul.kubernetes.mover.tasks import carry_out
-from blockhaul.runtime.cancellation import Cancellation
 from blockhaul.runtime.errors import DeniedError
 
 _FOR_GOOD = (
@@ -70,8 +69,10 @@ def attempt(move: Move) -> int:
 class Watcher(api.Observer):
     """Gathers what the jobs of one order say. Each of its `members` is a phase."""
 
+    cancellation: api.Cancellation
+
     def __init__(self, move: Move, members: int) -> None:
-        self.cancellation = self._cancellation = Cancellation()
+        self.cancellation = api.Cancellation()
         self.warnings: list[str] = []
         self._move = move
         self._members = members
@@ -111,7 +112,7 @@ class Watcher(api.Observer):
             try:
                 self._move.report(orders.Report(progress=self.so_far()), insist=False)
             except MoveGoneError:
-                self._cancellation.cancel()
+                self.cancellation.cancel()
             except ApiServerError as error:
                 log.warning("%s", _note(str(error)))
 

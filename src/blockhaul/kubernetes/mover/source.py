@@ -69,6 +69,6 @@ class ClaimsSource(api.Source):
     def _tracked(
         self, claim: orders.SourceVolume, device: api.Volume, request: api.Request
     ) -> api.CapturedVolume:
-        tracker = tracker_for(claim, self._namespace, request)
+        tracker = tracker_for(claim, device, self._namespace, request)
         volume = TrackedVolume(claim, device, tracker, self._block_size, request.warn)
         return api.CapturedVolume(claim.member, volume, volume.token, volume.changes_since)

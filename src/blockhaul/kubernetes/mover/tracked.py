@@ -28,7 +28,8 @@ class TrackedVolume(api.Volume):
         self._block_size = block_size
         self._warn = warn
         self._prefix = f"csi {claim.driver} {claim.claim_uid} "
-        self.token = f"{self._prefix}{self.size} {claim.handle}"
+        # A driver may give the handle of a deleted snapshot to a new one, so the name is in it too.
+        self.token = f"{self._prefix}{self.size} {claim.snapshot} {claim.handle}"
         self._old_size = 0
         self._allocated: Marks | None = None
         self._mapping = threading.Lock()
@@ -41,7 +42,7 @@ class TrackedVolume(api.Volume):
             return []
         if isinstance(self._tracker, api.UntrackedError):
             raise self._tracker
-        old = re.fullmatch(re.escape(self._prefix) + r"(\d{1,20}) (.*)", token, re.DOTALL)
+        old = re.fullmatch(re.escape(self._prefix) + r"(\d{1,20}) \S+ (.*)", token, re.DOTALL)
         if old is None:
             raise api.UntrackedError("the last backup was of another PVC, or it was made anew")
         if old[2] != self._claim.base_handle:

@@ -16,7 +16,7 @@ class Tracker(Protocol):
 
 
 def tracker_for(
-    claim: orders.SourceVolume, namespace: str, request: api.Request
+    claim: orders.SourceVolume, device: api.Volume, namespace: str, request: api.Request
 ) -> Tracker | api.UntrackedError:
     """Or why there is none. Each kind is slow to import, and takes memory."""
     match claim.tracker:
@@ -27,6 +27,6 @@ def tracker_for(
         case orders.Rbd():
             from blockhaul.kubernetes.mover.rbd import RbdTracker
 
-            return RbdTracker(claim.handle, request)
+            return RbdTracker(claim.handle, device, request)
         case orders.Untracked(reason=reason):
             return api.UntrackedError(reason)

@@ -66,6 +66,17 @@ class Clones:
             raise UntrackedError(f"{self._place.describe(prefix + ending)} is not there")
         return names[0]
 
+    def head(self, name: str, length: int) -> bytes:
+        """Its first bytes."""
+
+        def read() -> bytes:
+            clone, differ = self._open(name)
+            found = bytearray(min(length, differ.size))
+            clone.read_into(memoryview(found), 0)
+            return bytes(found)
+
+        return self._cluster.run(f"read {name}", read)
+
     def allocated(self, name: str) -> tuple[int, list[Extent]]:
         """Its size, and all that may hold data."""
         clone, differ = self._cluster.run(f"open {name}", lambda: self._open(name))
@@ -74,13 +85,17 @@ class Clones:
         return differ.size, _extents(spans)
 
     def changes(self, base: str, target: str) -> tuple[int, list[Extent]]:
-        """The target's size, and the whole objects in which it may differ from the base."""
+        """The target's size, and the whole objects in which it may differ from the base.
+
+        Past its end, the base counts as zeros.
+        """
         sides = self._cluster.run(f"open {target}", lambda: [self._side(base), self._side(target)])
         old, new = sides
         if unique_id(old.source) != unique_id(new.source):
             raise UntrackedError("the two RBD snapshots are not of one image")
-        end, period = min(old.differ.size, new.differ.size), new.object_size * new.stripes
-        suspects = union([*old.differ.objects(end), *new.differ.objects(end)], period)
+        end, period = new.differ.size, new.object_size * new.stripes
+        had = old.differ.objects(min(end, old.differ.size))
+        suspects = union([*had, *new.differ.objects(end)], period)
         numbers = (
             number
             for start, last in suspects
@@ -96,7 +111,7 @@ class Clones:
             _confirm(side.clone, side.clone_differ)
         # Shrinking a clone hides a part of its own parent, and need not touch an object.
         low, high = sorted([old.differ.overlap, new.differ.overlap])
-        return new.differ.size, _extents(list(within(union([*changed, (low, high)]), 0, end)))
+        return end, _extents(list(within(union([*changed, (low, high)]), 0, end)))
 
     def _open(self, name: str) -> tuple[Image, Differ]:
         image = find_image(self._place, name)
