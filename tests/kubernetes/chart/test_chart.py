@@ -1,5 +1,6 @@
 """The chart, as Helm renders it and a real API server takes it."""
 
+import itertools
 import subprocess
 
 import pytest
@@ -23,7 +24,8 @@ LARGE = (
     "gateway.store=s3://bucket/prefix,gateway.storeSecret=s3,gateway.service.type=LoadBalancer,"
     "operator.clusterName=east,operator.spokeSecret=spoke,operator.movers.cpus=0.5,"
     "operator.movers.nodeSelector.role=backup,operator.movers.tolerations={storage},"
-    "image.pullSecrets={registry},operator.env[0].name=TZ,operator.env[0].value=UTC"
+    "image.repository=registry:5000/team/blockhaul,image.pullSecrets={registry},"
+    "operator.env[0].name=TZ,operator.env[0].value=UTC"
 )
 
 
@@ -108,10 +110,16 @@ def test_monitors_name_ports_that_the_pods_have():
         (f"{SMALL},hub.insecure=false", "set either hub.tlsSecret"),
         (f"{SMALL},hub.adminSecret=", "hub.adminSecret"),
         (f"{LARGE},hub.database=postgresql://hub:secret@db/hub", "put that in hub.databaseSecret"),
+        (f"{LARGE},hub.database=host=db password=secret", "put that in hub.databaseSecret"),
+        (f"{LARGE},gateway.store=/tmp", "does not last"),
+        ("image.repository=registry:5000/blockhaul:0.1.0", "repository"),
+        ("image.tag=20260301", "tag"),  # from a file it would come out as 2.0260301e+07
+        ("image.pullSecrets[0].name=registry", "pullSecrets"),
+        ("operator.movers.tolerations[0].key=storage", "tolerations"),
         (f"{LARGE},gateway.claim=too", "set either gateway.store or gateway.claim"),
         (f"{LARGE},gateway.tlsSecret=", "set either gateway.tlsSecret"),
     ],
-    ids=range(8),
+    ids=itertools.count(),
 )
 def test_wrong_values_are_refused(values, cause):
     done = helm("template", CHART, "--set", values)

@@ -1,8 +1,8 @@
 # docs/chart.md explains these.
 
 image:
-  repository: localhost/blockhaul # where you pushed what the Containerfile builds
-  tag: "" # by default the chart's appVersion
+  repository: localhost/blockhaul # where you pushed what the Containerfile builds, without a tag
+  tag: "" # by default the chart's appVersion; quote one that is a number
   digest: "" # sha256:…, in place of the tag
   pullPolicy: IfNotPresent
   pullSecrets: [] # names

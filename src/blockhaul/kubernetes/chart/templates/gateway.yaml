@@ -3,6 +3,9 @@
 {{- if eq (empty $values.store) (empty $values.claim) }}
 {{- fail "the gateway needs one place for its objects; set either gateway.store or gateway.claim" }}
 {{- end }}
+{{- if and $values.store (not (hasPrefix "s3://" (lower $values.store))) }}
+{{- fail "a pod's own disk does not last; give gateway.store an s3:// URL, or set gateway.claim" }}
+{{- end }}
 {{- if eq (empty $values.tlsSecret) (not $values.insecure) }}
 {{- fail "set either gateway.tlsSecret, or gateway.insecure=true for plain HTTP" }}
 {{- end }}

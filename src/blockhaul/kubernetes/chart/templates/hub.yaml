@@ -3,7 +3,7 @@
 {{- if and (gt (int $values.replicas) 1) (not $values.database) }}
 {{- fail "replicas of the hub cannot share SQLite; set hub.database, or hub.replicas=1" }}
 {{- end }}
-{{- if regexMatch "^[^/]*//[^/@]*:[^@]*@|[?&]password=" $values.database }}
+{{- if regexMatch "^[^/]*//[^/@]*:[^@]*@|(?i:password)\\s*=" $values.database }}
 {{- fail "hub.database would show its password to all who see the pod; put that in hub.databaseSecret" }}
 {{- end }}
 {{- if eq (empty $values.tlsSecret) (not $values.insecure) }}
