@@ -119,6 +119,7 @@ async def cpu(lab: Lab, fleet: Simulation, options: argparse.Namespace) -> bool:
         f"{options.cpu_jobs / seconds:.0f} jobs a second; the larger replica has "
         f"{max(lab.memory()) / MIB:.0f} MiB; the simulator took {own:.4f} s for each"
     )
+    show(f"the replicas have turned {lab.turned_away():,} requests away as too many")
     return is_sound
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import signal
 import time
 from dataclasses import dataclass
@@ -31,6 +32,11 @@ class Lab:
 
     def memory(self) -> list[int]:
         return [psutil.Process(each.process.pid).memory_info().rss for each in self.replicas]
+
+    def turned_away(self) -> int:
+        counted = "".join(each.request("GET", "/metrics")[1] for each in self.replicas)
+        counts = re.findall(r'requests_total\{.*status="429"\} (.*)', counted)
+        return int(sum(map(float, counts)))
 
     def kill_a_replica(self, seconds: float) -> None:
         self.replicas[0].kill()

@@ -40,6 +40,8 @@ class Answer:
 
 def look(tx: Transaction, credential: str, poll: Poll, is_fresh: bool) -> Answer:
     """A poll that has waited is no sign of life, and its account of what is held may be old."""
+    if is_fresh and not poll.held and (idle := _note_idle(tx, credential, poll.session)):
+        return Answer(idle)
     if is_fresh:
         spoke = note_contact(tx, credential)
     elif not (spoke := tx.one("SELECT * FROM spokes WHERE credential = ? FOR UPDATE", credential)):
@@ -68,6 +70,20 @@ def look(tx: Transaction, credential: str, poll: Poll, is_fresh: bool) -> Answer
         room = min(poll.free - len(answer.orders), most - len(running))
         _hand_out(tx, answer, room, list(held), running)
     return answer
+
+
+def _note_idle(tx: Transaction, credential: str, session: str) -> str | None:
+    """Most polls find nothing. That takes one statement, and need not wait for the disk."""
+    has = "EXISTS (SELECT 1 FROM jobs WHERE spoke = spokes.id AND state = '{}')"
+    hasty = ", set_config('synchronous_commit', 'off', true)" * tx.is_postgres
+    spoke: str | None = tx.value(
+        f"""UPDATE spokes SET last_seen = ?
+        WHERE credential = ? AND state = 'online' AND session = ? AND polling_session = session
+            AND NOT {has.format("queued")} AND NOT {has.format("running")}
+        RETURNING id{hasty}""",
+        *(tx.now, credential, session),
+    )
+    return spoke
 
 
 def _jobs_in_hand(tx: Transaction, spoke: str, held: list[str]) -> list[Row]:

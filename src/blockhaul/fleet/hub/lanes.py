@@ -27,7 +27,7 @@ class _Waiting(NamedTuple):
 
 
 class Lane:
-    """A request of a lower `rank` goes first."""
+    """A request of a lower `rank` goes first. Those of the highest are the newcomers."""
 
     def __init__(
         self, database: Database, name: str, threads: int, most_waiting: int, ranks: int = 1
@@ -47,7 +47,8 @@ class Lane:
     async def call(self, work: Callable[[], _Result], rank: int = 0) -> _Result:
         queue, now, future = self._queues[rank], time.monotonic(), Future[_Result]()
         with self._arrival:
-            if len(queue) >= self._most_waiting or (queue and now - queue[0].since > _LONGEST_WAIT):
+            is_slow = queue is self._queues[-1] and queue and now - queue[0].since > _LONGEST_WAIT
+            if is_slow or len(queue) >= self._most_waiting:
                 self._database.last_overload = now
                 raise TooManyError("the hub has too many requests waiting; try again")
             queue.append(_Waiting(now, work, future))
