@@ -24,6 +24,7 @@ import signal
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
@@ -44,6 +45,18 @@ PARTS = ("zlib", "zstd", "blockhaul", "ten", "tib")
 def noise(seed: str, offset: int, length: int) -> bytes:
     key = hashlib.sha256(f"{seed} {offset}".encode()).digest()
     return Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor().update(bytes(length))
+
+
+def cpu_seconds() -> Counter[str]:
+    """What the servers have used so far, all of which are children of this process."""
+    used = Counter[str]()
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            name, times = process.name(), process.cpu_times()
+            if "blockhaul.cinder.child" in process.cmdline():
+                name = "engine"
+            used[name if name in ("engine", "ceph-osd", "minio") else "others"] += sum(times[:4])
+    return used
 
 
 class Bench:
@@ -77,7 +90,7 @@ class Bench:
 
     def timed(self, part: str, step: str, volume: str, **fields: object) -> str:
         settle(self.options.work)
-        start = time.monotonic()
+        before, start = cpu_seconds(), time.monotonic()
         backup = self.api.start("backup", volume_id=volume, **fields)
         ended = self.api.settled(
             "backup", backup, lambda: min(max((time.monotonic() - start) / 50, 0.1), 1)
@@ -86,7 +99,9 @@ class Bench:
         if ended["status"] != "available":
             raise BenchmarkError(f"the backup failed: {ended['fail_reason']}")
         engine = re.search(rf"backup {backup}: (read .*)", self.cinder.log())
-        self.report(part, step, seconds=seconds, **({"engine": engine[1]} if engine else {}))
+        cpu = {name: round(used, 1) for name, used in (cpu_seconds() - before).items()}
+        said = {"engine": engine[1]} if engine else {}
+        self.report(part, step, seconds=seconds, cpu_seconds=cpu, **said)
         return backup
 
     def empty_the_store(self, prefix: str) -> None:
