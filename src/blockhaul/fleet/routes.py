@@ -18,7 +18,7 @@ DEFAULT_PORT = 8420
 
 class Listing(r.Request, frozen=True):
     limit: Annotated[int, Meta(ge=1, le=r.MOST_AT_ONCE)] = 100
-    cursor: Annotated[str, Meta(max_length=6000)] | None = None  # it holds a whole `Text`
+    cursor: str | None = None  # longer than the `Text` that it may hold
     q: Text | None = None
     """Part of a name, in either case."""
 
