@@ -88,7 +88,7 @@ def measure(cluster, operator: Operator, options: argparse.Namespace) -> bool:
         "operator's peak memory": f"{peak / MIB:.0f} MiB (target {MEMORY_TARGET // MIB})",
         "most movers on a node": f"{most} (cap {options.movers_per_node})",
         "movers started": str(len(starts)),
-        "bases kept": str(bases.total()),
+        "VolumeSnapshots kept": str(bases.total()),
         "Jobs and PVCs left over": str(left),
     }
     print("| | |\n|---|---|", *(f"| {key} | {value} |" for key, value in rows.items()), sep="\n")

@@ -156,7 +156,7 @@ class Prune(_Task, frozen=True, kw_only=True, tag="prune"):
 
 
 class List(_Task, frozen=True, kw_only=True, tag="list"):
-    """Answer with `page_of` the snapshots. Any that is unreadable fails the listing."""
+    """Answer with `page_of` the snapshots. Those that are unreadable are only counted."""
 
     after: str = ""
     create: bool = False  # the repository, if there is none
@@ -229,6 +229,8 @@ class Listed(_Result, frozen=True, kw_only=True, tag="list"):
     repository_id: str
     snapshots: list[Stored]
     more: bool = False
+    unreadable: int = 0
+    """In the whole repository. While there are any, a snapshot that is not listed may exist."""
 
 
 Result = BackedUp | Restored | Described | Forgotten | Pruned | Listed
@@ -252,7 +254,9 @@ class Report(Record, frozen=True, kw_only=True):
     error: Failure | None = None
 
 
-def page_of(repository_id: str, snapshots: Iterable[Stored], after: str) -> Listed:
+def page_of(
+    repository_id: str, snapshots: Iterable[Stored], after: str, unreadable: int = 0
+) -> Listed:
     """The next whole Backups, in the order of their tags. A page has to fit in one object."""
     later = sorted((each for each in snapshots if each.backup > after), key=lambda s: s.backup)
     page: list[Stored] = []
@@ -260,4 +264,5 @@ def page_of(repository_id: str, snapshots: Iterable[Stored], after: str) -> List
         if len(page) >= PAGE_SIZE:
             break
         page.extend(group)
-    return Listed(repository_id=repository_id, snapshots=page, more=len(page) < len(later))
+    more = len(page) < len(later)
+    return Listed(repository_id=repository_id, snapshots=page, more=more, unreadable=unreadable)

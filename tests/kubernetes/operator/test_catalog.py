@@ -36,12 +36,12 @@ class Namespace:
     async def delete(self, kind, body):
         del self.backups[body["metadata"]["name"]]
 
-    def apply(self, *held, after="", more=False):
+    def apply(self, *held, after="", **rest):
         """`held` are of the form BACKUP/PVC."""
         context = Context(self, Settings(mover_image="image", namespace="own"), None)
         spec = {"url": "s3://bucket", "secretName": "keys"}
         repository = Repository(context, {"metadata": metadata("main"), "spec": spec})
-        page = orders.Listed(repository_id="1", snapshots=list(map(stored, held)), more=more)
+        page = orders.Listed(repository_id="1", snapshots=list(map(stored, held)), **rest)
         asyncio.run(apply_page(repository, Listing(began=BEGAN, request="", after=after), page))
 
     def phases(self, name):
@@ -83,6 +83,12 @@ def test_a_backup_goes_only_if_the_listing_could_have_held_its_snapshots():
     )
     namespace.apply("running/disk")
     assert sorted(namespace.backups) == ["elsewhere", "failed", "late", "running"]
+
+
+def test_while_a_snapshot_is_unreadable_backups_are_imported_and_none_goes():
+    namespace = Namespace(backup("damaged"))
+    namespace.apply("old/disk", unreadable=1)
+    assert [namespace.phases(name)[0] for name in namespace.backups] == ["Completed", "Imported"]
 
 
 def test_a_page_speaks_only_for_its_own_range():

@@ -262,7 +262,7 @@ def test_hooks_freezes_and_snapshots_that_fail_are_told_as_they_are(operator, te
     operator.start()
     home = with_guest(tenants())
     home.claim("plain")
-    cluster.virtual_machine("mute", home.name, ["plain"], agent=False)
+    cluster.virtual_machine("mute", home.name, ["plain", "boot"], agent=False)
     cluster.peers.on_exec = lambda _, __, ___, command: (3, "no") if "fail" in command else (0, "")
 
     def outcome(name, phase, **spec):

@@ -97,12 +97,16 @@ def test_a_schedule_backs_up_what_changed_keeps_by_its_rules_and_restores_anywhe
         assert "give overwrite: true" in home.ended("Restore", "clash", "Failed")["message"]
         home.make("Restore", "typo", backup=second, overwrite=True, rename={"pvcs": {"dsk": "new"}})
         assert "rename names dsk" in home.ended("Restore", "typo", "Failed")["message"]
+
+    def prune_and_restore_elsewhere_beside_damage():
+        """The Repository is all that it shares with `home`, as in another cluster."""
         home.annotate("Repository", "main", "prune")
         assert home.condition("Repository", "main", "Pruned", "Pruned")["status"] == "True"
-
-    def restore_elsewhere():
-        """The Repository is all that it shares with `home`, as in another cluster."""
+        bucket, prefix = home.url.split("/")[2:]
+        damaged = f"/{bucket}/{prefix}/snapshots/{'0' * 32}/{'7' * 16}-1000-{'0' * 32}"
+        assert minio.request("PUT", damaged, b"not a record")[0] == 200
         away = tenants().connect(like=home)
+        away.condition("Repository", "main", "AllReadable", "Damage")
         [found] = wait_for(lambda: away.names("Backup"), "the imported Backup")
         assert found.startswith(second)
         rename = {"pvcs": {"disk": "copy"}}
@@ -121,7 +125,7 @@ def test_a_schedule_backs_up_what_changed_keeps_by_its_rules_and_restores_anywhe
         assert machine == home.get("VirtualMachine", "db")["spec"] | {"runStrategy": "Halted"}
         away.assert_tidy(["boot", "copy", "files", "swap"], bases=[])
 
-    together(restore_in_place, refuse_to_overwrite, restore_elsewhere)
+    together(restore_in_place, refuse_to_overwrite, prune_and_restore_elsewhere_beside_damage)
     assert max(cluster.kubelet.most_at_once.values()) <= 2
     assert {"Started", "Completed"} <= {each["reason"] for each in home.all("Event")}
     metrics = operator.get("/metrics")

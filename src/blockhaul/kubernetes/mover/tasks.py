@@ -35,8 +35,9 @@ def carry_out(order: orders.Order, namespace: str, observer: api.Observer) -> or
             case orders.Prune():
                 return _prune(repository, task, budget, observer)
             case orders.List():
-                snapshots = map(_stored, repository.snapshots())
-                return orders.page_of(repository.id, snapshots, task.after)
+                damage: list[api.DamageError] = []
+                snapshots = map(_stored, repository.snapshots(on_damage=damage.append))
+                return orders.page_of(repository.id, snapshots, task.after, len(damage))
 
 
 def budget_for(resources: orders.Resources) -> api.Budget:

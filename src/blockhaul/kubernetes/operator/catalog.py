@@ -25,7 +25,9 @@ async def apply_page(repository: Repository, listing: Listing, page: orders.List
         is_on_page = tag > listing.after and (tag <= last or not page.more)
         if backup.spec.repository == repository.name and is_on_page:
             unclaimed.pop(tag, None)
-            await _correct(backup, repository, listing, found.get(tag, {}))
+            # An import that was cut short has no items yet, and so none to lose.
+            if not (page.unreadable and backup.status.items):
+                await _correct(backup, repository, listing, found.get(tag, {}))
     for tag, held in unclaimed.items():
         await _import(repository, tag, held)
     listing.after = last

@@ -42,10 +42,10 @@ class Instant:
 
     async def take(self) -> None:
         """Each item ends up cut or failed. Raises HookError, or CancelledError upon a deletion."""
-        backup, classes = self._backup, await self._cluster.all(kinds.SNAPSHOT_CLASS, None)
+        backup, planner = self._backup, await snapshots.Planner.of(self._backup)
 
         async def plan(item: Item) -> None:
-            self._planned[item.name] = await snapshots.plan(backup, item, classes)
+            self._planned[item.name] = await planner.plan(item)
 
         await _for_each(self._open_items(), plan)
         if not self._open_items():
@@ -123,10 +123,9 @@ class Instant:
         while items:
             await asyncio.sleep(pause)
             pause = min(1.5 * pause, _LAST_PAUSE)
-            labels = snapshots.labels_for(backup, items[0] if len(items) == 1 else None)
             found = {
                 each["metadata"]["name"]: {"status": each.get("status", {})}
-                async for each in self._cluster.each(kinds.SNAPSHOT, backup.namespace, labels)
+                async for each in snapshots.each_of(backup, items[0] if len(items) == 1 else None)
             }
             uncut = []
             for item in items:

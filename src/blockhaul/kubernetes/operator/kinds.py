@@ -68,7 +68,6 @@ FINALIZER = f"{GROUP}/cleanup"
 MANAGED = f"{GROUP}/managed"
 """On all that the operator made and may delete. Admission keeps it from touching anything else."""
 OWNER = f"{GROUP}/owner"  # the uid of the object that it was made for
-ITEM = f"{GROUP}/item"  # a digest of the name of a Backup's item
 BASE_OF = f"{GROUP}/base-of"  # the uid of the PVC whose changes count from this VolumeSnapshot
 BASE_FOR = f"{GROUP}/base-for"  # the uid of the Repository
 SLOT = f"{GROUP}/slot"  # a node runs one mover of each

@@ -155,15 +155,14 @@ def _container_state(pod: Body) -> Body:
 async def _settle(context: Context, move: Move) -> bool:
     """The slot is given up last, so the cap counts movers that are still stopping."""
     cluster, namespace = context.cluster, move.metadata["namespace"]
-    ours = f"{kinds.OWNER}={move.metadata['uid']},{kinds.MANAGED}"
-    left = await cluster.all(kinds.JOB, namespace, ours, brief=True)
-    for job in left:
-        await cluster.delete(kinds.JOB, job, dependents_first=True)
-    if any(each.clone for each in move.spec.volumes):
-        for claim in await cluster.all(kinds.CLAIM, namespace, ours, brief=True):
-            await cluster.delete(kinds.CLAIM, claim)
-            left.append(claim)
-    if left:
+    clones = (claim_name(move, n) for n, each in enumerate(move.spec.volumes) if each.clone)
+    is_clear = True
+    for kind, name in (kinds.JOB, move.metadata["name"]), *((kinds.CLAIM, n) for n in clones):
+        found = await cluster.get(kind, namespace, name, brief=True)
+        if found and labels_of(found).get(kinds.OWNER) == move.metadata["uid"]:
+            await cluster.delete(kind, found, dependents_first=kind == kinds.JOB)
+            is_clear = False
+    if not is_clear:
         return False
     finalizers = [each for each in move.metadata.get("finalizers", ()) if each != kinds.FINALIZER]
     changes = {

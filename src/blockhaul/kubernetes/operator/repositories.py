@@ -65,10 +65,20 @@ async def _sync(repository: Repository, moves: Moves) -> float:
     else:
         status.id = page.repository_id
         await catalog.apply_page(repository, listing, page)
+        await _report_damage(repository, page.unreadable)
         if not (page.more and listing.after != task.after):
             status.snapshots, status.backups = listing.snapshots, listing.backups
             await _end_sync(repository, listing, "Listed")
     return 0
+
+
+async def _report_damage(repository: Repository, unreadable: int) -> None:
+    """It stays Ready, so that all else can be restored."""
+    if unreadable:
+        message = f"{counted(unreadable, 'snapshot')} cannot be read; run `blockhaul verify` on it"
+        await repository.report("AllReadable", False, "Damage", message)
+    else:
+        repository.set_condition("AllReadable", True, "Listed")
 
 
 async def _end_sync(

@@ -1,6 +1,9 @@
 """A Backup's VolumeSnapshots. Each is its Backup's until it is deleted or becomes a PVC's base."""
 
+from collections import defaultdict
+from collections.abc import AsyncIterator
 from datetime import datetime
+from typing import Self
 
 import msgspec
 
@@ -27,6 +30,9 @@ class Origin(orders.Record, frozen=True, kw_only=True):
     capacity: int
     storage_class: str
     attachments: dict[str, str]
+    bases: list[str]
+    is_shared: bool
+    """Whether an earlier VM of the Backup has this disk too, and so has its one base."""
 
 
 def origin_of(snapshot: Body) -> Origin:
@@ -42,23 +48,65 @@ def name_of(backup: Backup, item: Item, claim: str) -> str:
     return f"{claim[:30].replace('.', '-')}-{unique}"
 
 
-async def plan(backup: Backup, item: Item, classes: list[Body]) -> list[Body]:
-    """The VolumeSnapshots to make. All that takes time is done here, before anything is frozen."""
-    extra = {}
-    if item.is_vm:
-        machine = await backup.cluster.get(kinds.VM, backup.namespace, item.object_name)
-        if machine is None:
-            raise UnfitError(f"there is no VirtualMachine {item.object_name}")
-        extra[item.object_name + manifests.VM_SUFFIX] = manifests.stored_form(kinds.VM, machine)
-    return [
-        await _plan_one(backup, item, claim, classes, extra if index == 0 else {})
-        for index, claim in enumerate(claims_in(item))
-    ]
+class Planner:
+    """All that takes time is done here, before anything is frozen.
+
+    The API server goes through a whole namespace to answer a selector. So the bases are listed
+    once, and from then on each VolumeSnapshot is asked for by its name.
+    """
+
+    def __init__(self, backup: Backup, classes: list[Body], bases: list[Body]) -> None:
+        self._backup, self._classes = backup, classes
+        self._bases: defaultdict[str, list[str]] = defaultdict(list)
+        for base in sorted(bases, key=lambda each: each["metadata"]["creationTimestamp"]):
+            self._bases[labels_of(base)[kinds.BASE_OF]].append(base["metadata"]["name"])
+        items = reversed(backup.status.items)
+        self._first_user = {claim: item.name for item in items for claim in claims_in(item)}
+
+    @classmethod
+    async def of(cls, backup: Backup) -> Self:
+        labels = f"{kinds.MANAGED},{kinds.BASE_OF},{kinds.BASE_FOR}={backup.status.repository_uid}"
+        bases = await backup.cluster.all(kinds.SNAPSHOT, backup.namespace, labels, brief=True)
+        return cls(backup, await backup.cluster.all(kinds.SNAPSHOT_CLASS, None), bases)
+
+    async def plan(self, item: Item) -> list[Body]:
+        """The VolumeSnapshots to make."""
+        backup, name, extra = self._backup, item.object_name, {}
+        if item.is_vm:
+            if (machine := await backup.cluster.get(kinds.VM, backup.namespace, name)) is None:
+                raise UnfitError(f"there is no VirtualMachine {name}")
+            extra[name + manifests.VM_SUFFIX] = manifests.stored_form(kinds.VM, machine)
+        return [
+            await self._plan_one(item, claim, extra if index == 0 else {})
+            for index, claim in enumerate(claims_in(item))
+        ]
+
+    async def _plan_one(self, item: Item, name: str, extra: dict[str, str]) -> Body:
+        backup = self._backup
+        claim, driver = await _claim_and_driver(backup, name)
+        uid, is_shared = claim["metadata"]["uid"], self._first_user[name] != item.name
+        manifest = manifests.stored_form(kinds.CLAIM, claim)
+        origin = Origin(
+            uid=uid,
+            mode=claim["spec"].get("volumeMode", "Filesystem"),
+            capacity=manifests.capacity_of(claim),
+            storage_class=claim["spec"]["storageClassName"],
+            attachments={name + manifests.CLAIM_SUFFIX: manifest} | extra,
+            bases=[] if is_shared else self._bases[uid],
+            is_shared=is_shared,
+        )
+        metadata = {
+            "name": name_of(backup, item, name),
+            "labels": {kinds.MANAGED: "true", kinds.OWNER: backup.uid},
+            "annotations": {kinds.SOURCE: msgspec.json.encode(origin).decode()},
+            "ownerReferences": backup.kind.owning(backup.metadata),
+        }
+        chosen = choose_class(self._classes, driver, backup.spec.volume_snapshot_class_name)
+        spec = {"source": {"persistentVolumeClaimName": name}, "volumeSnapshotClassName": chosen}
+        return {"metadata": metadata, "spec": spec}
 
 
-async def _plan_one(
-    backup: Backup, item: Item, name: str, classes: list[Body], extra: dict[str, str]
-) -> Body:
+async def _claim_and_driver(backup: Backup, name: str) -> tuple[Body, str]:
     claim = await backup.cluster.get(kinds.CLAIM, backup.namespace, name)
     if claim is None or kinds.is_deleting(claim):
         raise UnfitError(f"there is no PVC {name}")
@@ -66,36 +114,8 @@ async def _plan_one(
         raise UnfitError(f"the PVC {name} is not bound to a volume")
     volume = await backup.cluster.get(kinds.VOLUME, None, claim["spec"]["volumeName"])
     if not (volume and "csi" in volume["spec"] and claim["spec"].get("storageClassName")):
-        raise UnfitError(
-            f"the PVC {name} needs a CSI driver and a storage class, for its snapshots"
-        )
-    wanted = backup.spec.volume_snapshot_class_name
-    origin = Origin(
-        uid=claim["metadata"]["uid"],
-        mode=claim["spec"].get("volumeMode", "Filesystem"),
-        capacity=manifests.capacity_of(claim),
-        storage_class=claim["spec"]["storageClassName"],
-        attachments={name + manifests.CLAIM_SUFFIX: manifests.stored_form(kinds.CLAIM, claim)}
-        | extra,
-    )
-    return {
-        "metadata": {
-            "name": name_of(backup, item, name),
-            "labels": {
-                kinds.MANAGED: "true",
-                kinds.OWNER: backup.uid,
-                kinds.ITEM: digest(item.name),
-            },
-            "annotations": {kinds.SOURCE: msgspec.json.encode(origin).decode()},
-            "ownerReferences": backup.kind.owning(backup.metadata),
-        },
-        "spec": {
-            "source": {"persistentVolumeClaimName": name},
-            "volumeSnapshotClassName": choose_class(
-                classes, volume["spec"]["csi"]["driver"], wanted
-            ),
-        },
-    }
+        raise UnfitError(f"the PVC {name} needs a CSI driver and a storage class, for snapshots")
+    return claim, volume["spec"]["csi"]["driver"]
 
 
 def choose_class(classes: list[Body], driver: str, wanted: str | None) -> str:
@@ -120,9 +140,18 @@ def choose_class(classes: list[Body], driver: str, wanted: str | None) -> str:
     return str(chosen[0])
 
 
-def labels_for(backup: Backup, item: Item | None = None) -> str:
-    ours = f"{kinds.MANAGED},{kinds.OWNER}={backup.uid}"
-    return ours if item is None else f"{ours},{kinds.ITEM}={digest(item.name)}"
+async def each_of(backup: Backup, item: Item | None = None) -> AsyncIterator[Body]:
+    """Those that are still the Backup's."""
+    cluster, namespace = backup.cluster, backup.namespace
+    if item is None:
+        labels = f"{kinds.MANAGED},{kinds.OWNER}={backup.uid}"
+        async for each in cluster.each(kinds.SNAPSHOT, namespace, labels):
+            yield each
+        return
+    for claim in claims_in(item):
+        found = await cluster.get(kinds.SNAPSHOT, namespace, name_of(backup, item, claim))
+        if found and labels_of(found).get(kinds.OWNER) == backup.uid:
+            yield found
 
 
 def time_of(snapshot: Body) -> datetime | None:
@@ -140,31 +169,35 @@ def error_of(snapshot: Body) -> str:
 
 
 async def discard(backup: Backup, item: Item | None = None) -> None:
-    labels = labels_for(backup, item)
-    for each in await backup.cluster.all(kinds.SNAPSHOT, backup.namespace, labels, brief=True):
+    async for each in each_of(backup, item):
         await backup.cluster.delete(kinds.SNAPSHOT, each)
 
 
-async def bases_of(backup: Backup, claim_uid: str) -> list[Body]:
-    labels = f"{kinds.MANAGED},{kinds.BASE_OF}={claim_uid}"
-    labels += f",{kinds.BASE_FOR}={backup.status.repository_uid}"
-    return await backup.cluster.all(kinds.SNAPSHOT, backup.namespace, labels)
+async def bases_of(backup: Backup, origin: Origin) -> list[Body]:
+    """Oldest first. There is one, unless somebody has deleted it or made another."""
+    cluster, namespace = backup.cluster, backup.namespace
+    found = [await cluster.get(kinds.SNAPSHOT, namespace, name) for name in origin.bases]
+    return [each for each in found if each and labels_of(each).get(kinds.BASE_OF) == origin.uid]
 
 
 async def move_base(backup: Backup, volume: orders.SourceVolume) -> None:
-    """Only once its snapshot is committed. The new base is there before the old one goes."""
+    """Only once its snapshot is committed. The old base goes first, since the new one names it."""
     cluster, namespace = backup.cluster, backup.namespace
     snapshot = await cluster.get(kinds.SNAPSHOT, namespace, volume.snapshot, brief=True)
-    is_useful = not isinstance(volume.tracker, orders.Untracked)
-    if is_useful and snapshot and kinds.OWNER in labels_of(snapshot):
+    if snapshot is None or labels_of(snapshot).get(kinds.OWNER) != backup.uid:
+        return
+    try:
+        old = await bases_of(backup, origin_of(snapshot))
+    except UnfitError:
+        return
+    for base in old:
+        await cluster.delete(kinds.SNAPSHOT, base)
+    if not isinstance(volume.tracker, orders.Untracked):
         labels = {kinds.BASE_OF: volume.claim_uid, kinds.BASE_FOR: backup.status.repository_uid}
         changes = {
-            "labels": labels | dict.fromkeys([kinds.OWNER, kinds.ITEM]),
+            "labels": labels | {kinds.OWNER: None},
             "annotations": {kinds.SOURCE: None},
             # So it goes when its PVC does.
             "ownerReferences": kinds.CLAIM.owning({"name": volume.member, "uid": volume.claim_uid}),
         }
         await cluster.patch(kinds.SNAPSHOT, namespace, volume.snapshot, {"metadata": changes})
-    for base in await bases_of(backup, volume.claim_uid):
-        if base["metadata"]["name"] != volume.snapshot:
-            await cluster.delete(kinds.SNAPSHOT, base)

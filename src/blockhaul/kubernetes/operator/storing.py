@@ -122,9 +122,8 @@ async def _content_of(backup: Backup, snapshot: Body) -> Body | None:
 
 
 async def _base_handle(backup: Backup, origin: Origin) -> str | None:
-    bases = filter(snapshots.is_ready, await snapshots.bases_of(backup, origin.uid))
-    base = max(bases, key=lambda each: each["metadata"]["creationTimestamp"], default=None)
-    content = await _content_of(backup, base) if base else None
+    bases = list(filter(snapshots.is_ready, await snapshots.bases_of(backup, origin)))
+    content = await _content_of(backup, bases[-1]) if bases else None
     return content["status"]["snapshotHandle"] if content else None
 
 
@@ -133,6 +132,8 @@ async def _tracker(
 ) -> orders.Tracker:
     if origin.mode == "Filesystem":
         return orders.Untracked(reason="files are compared by their metadata")
+    if origin.is_shared:
+        return orders.Untracked(reason="another VM has this disk too")
     for kind in kinds.METADATA_SERVICES:
         if service := await repository.cluster.get(kind, None, driver):
             spec = service["spec"]
