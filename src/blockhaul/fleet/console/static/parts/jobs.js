@@ -41,7 +41,7 @@ export function jobTable(jobs, { omit = [], action, dated } = {}) {
     { title: "Job", width: 5.5, cell: (job) => link("jobs", job.id, capitalized(job.kind)) },
     { title: "State", width: 8, cell: (job) => badge(jobState(job)) },
     { title: "Volume", cell: volumeLink },
-    { title: "Spoke", width: 8.5, cell: (job) => link("spokes", job.spoke, job.spoke_name) },
+    { title: "Spoke", width: 11, cell: (job) => link("spokes", job.spoke, job.spoke_name) },
     { title: "Progress or outcome", width: omit.includes("Volume") ? null : 16, cell: outcome },
     {
       title: "Created",

@@ -13,7 +13,7 @@ export function problemTable(problems, omit = []) {
     { title: "Volume", width: 12, class: "lead", cell: volumeLink },
     {
       title: "Spoke",
-      width: 9,
+      width: 11,
       cell: (problem) => link("spokes", problem.spoke, problem.spoke_name),
     },
     { title: "What is wrong", class: "wraps", cell: message },
