@@ -40,7 +40,7 @@ export function link(section, id, text, query) {
   return id == null ? NOTHING : h("a", { href: href(section, id, query), title: text }, text);
 }
 
-/** Of a job or a problem. Beside its spoke's name, it need not begin with that again. */
+/** Beside its spoke's name, it need not begin with that again. */
 export function volumeLink({ volume, volume_name, spoke_name }) {
   if (volume == null) return NOTHING;
   const prefix = `${spoke_name}:`;

@@ -2,7 +2,7 @@
 
 import { h } from "../core/dom.js";
 import { duration, size } from "../core/format.js";
-import { badge, joined, link, NOTHING, when } from "./basics.js";
+import { badge, joined, link, NOTHING, volumeLink, when } from "./basics.js";
 import { table } from "./table.js";
 
 export const VOLUME_STATES = [
@@ -21,14 +21,17 @@ export function policyLinks(volume) {
 
 export function volumeTable(volumes, omit = []) {
   const columns = [
-    { title: "Volume", cell: (volume) => link("volumes", volume.id, volume.name) },
+    {
+      title: "Volume",
+      cell: ({ id, name, spoke_name }) => volumeLink({ volume: id, volume_name: name, spoke_name }),
+    },
     { title: "State", width: 8.5, cell: (volume) => badge(volume.state) },
     {
       title: "Spoke",
       width: 11,
       cell: (volume) => link("spokes", volume.spoke, volume.spoke_name),
     },
-    { title: "Policies", width: 11, cell: (volume) => policyLinks(volume) ?? NOTHING },
+    { title: "Policies", width: 8, cell: (volume) => policyLinks(volume) ?? NOTHING },
     {
       title: "Last backup",
       width: 7.5,
@@ -36,13 +39,13 @@ export function volumeTable(volumes, omit = []) {
     },
     {
       title: "Objective",
-      width: 7,
+      width: 6,
       class: "number",
       cell: (volume) => (volume.objective ? duration(volume.objective) : NOTHING),
     },
     {
       title: "Size",
-      width: 7,
+      width: 6,
       class: "number",
       cell: (volume) => (volume.size == null ? NOTHING : size(volume.size)),
     },
