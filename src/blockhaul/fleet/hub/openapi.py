@@ -19,6 +19,8 @@ _REFUSALS = {
     429: "Too many requests wait; try again",
     503: "The database cannot be reached; try again",
 }
+# The HTTP server's own answer, which is plain text.
+_UNREAD = {"400": {"description": "The URL or a header is malformed, or over 8,190 bytes"}}
 
 
 class Orders(protocol.Message, frozen=True):
@@ -76,7 +78,7 @@ def _operation(route: Route, schemas: dict[Any, Any], components: dict[str, Any]
         "summary": route.summary,
         "tags": ["spoke" if route in _SPOKES else "admin"],
         "parameters": [],
-        "responses": done | refusals,
+        "responses": done | _UNREAD | refusals,
     }
     if "{id}" in route.path:
         text = {"type": "string", "minLength": 1}
