@@ -1,11 +1,11 @@
 """NBD URIs, as in the NBD project's doc/uri.md, with libnbd's `tls-certificates`."""
 
-import ipaddress
 import os
 import re
 from dataclasses import dataclass
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
+from blockhaul.runtime.addresses import is_loopback
 from blockhaul.runtime.errors import UsageError
 from blockhaul.runtime.text import host_name, path_text
 from blockhaul.volumes.nbd.handshake import Tls
@@ -35,7 +35,7 @@ class Uri:
 
     @property
     def identity(self) -> str:
-        is_local = isinstance(self.address, str) or _is_loopback(self.address[0])
+        is_local = isinstance(self.address, str) or is_loopback(self.address[0])
         return f"{host_name()}:{self.label}" if is_local else self.label
 
     def tls(self) -> Tls | None:
@@ -156,10 +156,3 @@ def _text(what: str, text: str, longest: int) -> str:
     if re.search("[\0\ud800-\udfff]", text) or len(text.encode()) > longest:
         raise ValueError(f"{what} must be at most {longest} bytes of UTF-8, with no NUL")
     return text
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
