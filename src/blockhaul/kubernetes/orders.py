@@ -39,7 +39,7 @@ SCRATCH_DIRECTORY = "/tmp"  # the only other place that can be written
 
 BACKUP_TAG = "backup="
 """Begins the tag that the snapshots of one Backup share."""
-PAGE_SIZE = 1000  # snapshots, after which a listing ends with the Backup that it is in
+PAGE_SIZE = 1000  # snapshots, which is also the most that a Backup has
 MAX_NOTES, MAX_NOTE_LENGTH = 10, 1000  # of warnings and errors in a report
 
 Mode = Literal["Block", "Filesystem"]
@@ -186,6 +186,7 @@ class Stored(Record, frozen=True, kw_only=True):
     tags: list[str]
     members: list[Member]
     consistency: str
+    problems: int = 0  # files that could not be read
 
     @property
     def backup(self) -> str:
@@ -203,7 +204,6 @@ class BackedUp(_Result, frozen=True, kw_only=True, tag="backup"):
     bytes_read: int
     bytes_new: int
     bytes_uploaded: int
-    problems: int = 0  # files that could not be read
 
 
 class Restored(_Result, frozen=True, kw_only=True, tag="restore"):
@@ -260,9 +260,10 @@ def page_of(
     """The next whole Backups, in the order of their tags. A page has to fit in one object."""
     later = sorted((each for each in snapshots if each.backup > after), key=lambda s: s.backup)
     page: list[Stored] = []
-    for _, group in groupby(later, key=lambda each: each.backup):
-        if len(page) >= PAGE_SIZE:
+    for tag, group in groupby(later, key=lambda each: each.backup):
+        whole = [msgspec.structs.replace(each, tags=[tag]) for each in group]
+        if page and len(page) + len(whole) > PAGE_SIZE:
             break
-        page.extend(group)
+        page += whole
     more = len(page) < len(later)
     return Listed(repository_id=repository_id, snapshots=page, more=more, unreadable=unreadable)

@@ -59,7 +59,7 @@ def tag(name):
 
 def stored(spelled):
     name, claim = spelled.split("/")
-    rest = {"time": BEGAN, "members": [], "consistency": "crash"}
+    rest = {"time": BEGAN, "members": [], "consistency": "crash", "problems": int(claim == "torn")}
     return orders.Stored(id=spelled, name=f"pvc:east/shop/{claim}", tags=[tag(name)], **rest)
 
 
@@ -105,6 +105,20 @@ def test_items_follow_the_repository_both_ways():
     namespace.apply("thinned/two", "unreported/disk")
     assert namespace.phases("thinned") == ("Completed", ["Forgotten", "Completed"])
     assert namespace.phases("unreported") == ("Completed", ["Completed"])
+
+
+def test_a_snapshot_that_lacks_files_is_incomplete_however_it_is_found():
+    namespace = Namespace(backup("unreported", "Failed", torn="Failed"))
+    namespace.apply("unreported/torn", "old/torn")
+    phases = [namespace.phases(name) for name in namespace.backups]
+    assert phases == [("PartiallyFailed", ["Incomplete"]), ("Imported", ["Incomplete"])]
+
+
+def test_a_backup_belongs_to_a_repository_that_was_made_anew():
+    namespace = Namespace(old := backup("old"))
+    old["status"]["repositoryUid"] = "deleted"
+    namespace.apply("old/disk")
+    assert old["status"]["repositoryUid"] == "uid-main"
 
 
 def test_snapshots_with_no_backup_get_one_for_as_long_as_they_are_there():

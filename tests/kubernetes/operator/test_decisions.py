@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from blockhaul import BlockhaulError, UsageError
 from blockhaul.cli.main import main
 from blockhaul.kubernetes import orders
-from blockhaul.kubernetes.operator import definitions, kinds, manifests, tags
+from blockhaul.kubernetes.operator import definitions, kinds, manifests, occupancy, tags
+from blockhaul.kubernetes.operator.clones import CloneClasses
 from blockhaul.kubernetes.operator.slots import admit
 from blockhaul.kubernetes.operator.snapshots import choose_class
 from blockhaul.kubernetes.operator.timetable import Timetable
@@ -95,6 +96,27 @@ def test_a_snapshot_class_is_the_drivers_own_and_never_one_that_retains():
         choose_class([*classes, made("second")], "ceph", None)
 
 
+def test_a_clone_is_made_in_a_like_class_that_keeps_nothing_and_has_no_volume_to_spare():
+    def made(name, policy="Delete", pool="ssd"):
+        return {"metadata": {"name": name}, "reclaimPolicy": policy, "parameters": {"pool": pool}}
+
+    classes = [made("slow", pool="hdd"), made("kept", "Retain"), made("plain"), made("twin")]
+    spare = {"storageClassName": "plain", "volumeMode": "Block", "capacity": {"storage": "1Ki"}}
+    choose = CloneClasses(classes, [{"spec": spare}]).choose
+    assert choose("twin", "Block", 1025) == choose("plain", "Block", 1024) == "twin"
+    assert choose("kept", "Block", 1025) == choose("plain", "Filesystem", 1) == "plain"
+    with pytest.raises(UsageError, match="retains volumes"):
+        CloneClasses(classes[:2], []).choose("kept", "Block", 1)
+    with pytest.raises(UsageError, match="does not exist"):
+        choose("gone", "Block", 1)
+
+
+def test_a_pod_uses_the_pvcs_of_its_ephemeral_volumes_too():
+    volumes = [{"persistentVolumeClaim": {"claimName": "a"}}, {"name": "b", "ephemeral": {}}, {}]
+    pod = {"metadata": {"name": "db"}, "spec": {"volumes": volumes}}
+    assert list(occupancy.claims_of(pod)) == ["a", "db-b"]
+
+
 @pytest.mark.parametrize(
     ("text", "size"),
     [("1Gi", 1 << 30), ("1G", 10**9), ("1.5Ki", 1536), ("2k", 2000), ("1e3", 1000), ("1500m", 2)],
@@ -141,14 +163,17 @@ def test_a_name_from_a_repository_becomes_one_that_kubernetes_takes():
 
 
 def test_pages_of_a_listing_hold_each_backup_whole_and_once(monkeypatch):
-    monkeypatch.setattr(orders, "PAGE_SIZE", 4)
+    monkeypatch.setattr(orders, "PAGE_SIZE", 8)
     common = {"name": "", "time": at("2026-01-01"), "members": [], "consistency": ""}
-    stored = [orders.Stored(id=str(n), tags=[f"backup={n % 5}"], **common) for n in range(15)]
+    stored = [
+        orders.Stored(id=str(n), tags=["long", f"backup={n % 5}"], **common) for n in range(15)
+    ]
     pages = [orders.page_of("", [*stored, orders.Stored(id="", tags=[], **common)], "")]
     while pages[-1].more:
         pages.append(orders.page_of("", stored, pages[-1].snapshots[-1].backup))
     held = ["".join(each.backup[-1] for each in page.snapshots) for page in pages]
     assert held == ["000111", "222333", "444"]
+    assert pages[0].snapshots[0].tags == ["backup=0"]  # a user's 8 KiB of tags would not fit
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 
 from blockhaul import KeyFile, Repository
 from tests.kubernetes.operator.rig import MIB, Operator, pretending, task_of, together, wait_for
+from tests.support.kube import csi as csi_module
 from tests.support.kube.api import dig
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kubernetes")]
@@ -181,11 +182,29 @@ def test_movers_die_runs_are_deleted_and_a_base_is_lost(
         for name in "copy", "half":
             home.make("Restore", name, backup="all", rename={"pvcs": {"disk": name}})
         wait_for(lambda: (home.name, "half", "restore") not in instead, "the restore")
+        home.back_up("meanwhile", pvcs=["half"])
+        assert "a Restore is writing" in home.ended("Backup", "meanwhile", "Failed")["message"]
         home.delete("Restore", "half")
         home.gone("Restore", "half")
         home.ended("Restore", "copy")
         assert home.read("copy") == CONTENT
         home.assert_tidy(["copy", "disk"], bases=["disk"])
+
+    def a_restore_waits_for_an_instant():
+        home, released = backing_up(), threading.Event()
+        cluster.peers.on_exec = lambda *_: (int(released.wait(240)), "")
+        home.pod("db", labels={"app": "db"})
+        home.back_up("all", pvcs=["disk"])
+        home.ended("Backup", "all")
+        home.back_up("next", pvcs=["disk"], hooks=[HOOK | {"timeout": "1h"}])
+        wait_for(lambda: what_happened(home), "the pre hook")
+        home.make("Restore", "undo", backup="all", overwrite=True)
+        waiting = "waiting, because the Backup next is cutting snapshots of the same PVCs"
+        home.until("Restore", "undo", "message", waiting)
+        home.delete("Restore", "undo")
+        home.gone("Restore", "undo")
+        released.set()
+        home.ended("Backup", "next", "Failed")
 
     def the_base_is_lost():
         home = backing_up()
@@ -224,6 +243,7 @@ def test_movers_die_runs_are_deleted_and_a_base_is_lost(
         failing_for_good,
         deleted_while_it_uploads,
         a_restore_is_killed_and_another_deleted,
+        a_restore_waits_for_an_instant,
         the_base_is_lost,
         with_no_secret,
     )
@@ -298,6 +318,41 @@ def test_hooks_freezes_and_snapshots_that_fail_are_told_as_they_are(operator, te
     [item] = home.ended("Backup", "late")["items"]
     assert (item["consistency"], "raise freezeTimeout" in item["message"]) == ("crash", True)
     home.assert_tidy(["boot", "plain"], bases=["boot", "plain"])
+
+
+def test_storage_that_retains_has_a_spare_volume_or_a_wrong_clock_spoils_no_backup(
+    operator, tenants, cluster, monkeypatch
+):
+    clones = []
+
+    def note_clones(pod, task, stopped):
+        if task["kind"] == "backup":
+            found = home.all("PersistentVolumeClaim", "blockhaul.io/managed")
+            clones.extend(each["spec"]["storageClassName"] for each in found)
+
+    cluster.kubelet.pretend = pretending(cluster.api, note_clones)
+    monkeypatch.setattr(csi_module, "now", lambda: "1970-01-01T00:00:00Z")
+    operator.start()
+    home, api = tenants().connect(), cluster.api
+    for name, policy in ("keeps", "Retain"), ("keeps-not", "Delete"):
+        alike = {"provisioner": csi_module.DRIVER, "parameters": {"pool": "own"}}
+        api.create("StorageClass", name, reclaimPolicy=policy, **alike)
+    home.claim("disk", storageClassName="keeps")
+    home.back_up("first", pvcs=["disk"])
+    first = home.ended("Backup", "first")
+    assert clones == ["keeps-not"]
+    assert first["startTime"] <= first["items"][0]["time"] <= first["completionTime"]
+
+    spare = {"storageClassName": "keeps-not", "volumeMode": "Block", "capacity": {"storage": "1Gi"}}
+    spare["csi"] = {"driver": "another", "volumeHandle": "anothers-data"}
+    api.create("PersistentVolume", "spare", spec=spare | {"accessModes": ["ReadWriteOnce"]})
+    wait_for(lambda: dig(api.get("PersistentVolume", "spare"), "status.phase") == "Available")
+    home.back_up("second", pvcs=["disk"])
+    assert "have a copy of the class made" in home.ended("Backup", "second", "Failed")["message"]
+    # This is what a clone would have got.
+    source = {"apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot"}
+    source["name"] = home.names("VolumeSnapshot")[0]
+    assert home.claim("clone", storageClassName="keeps-not", dataSource=source) == "anothers-data"
 
 
 def test_movers_keep_to_the_cap_and_one_that_cannot_start_says_why(operator, tenants, cluster):

@@ -5,15 +5,15 @@ import random
 
 import pytest
 
-from tests.kubernetes.operator.rig import MIB, wait_for
+from tests.kubernetes.operator.rig import MIB, task_of, wait_for
 from tests.support.hub import running_hub
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kubernetes")]
 
 
-def test_a_hub_backs_up_restores_and_prunes_only_where_it_may(operator, tenants, tmp_path):
+def test_a_hub_backs_up_restores_and_prunes_only_where_it_may(operator, tenants, cluster, tmp_path):
     home, hidden, content = tenants(), tenants(), random.Random(4).randbytes(4 * MIB)
-    home.connect().claim("disk", content, labels={"tier": "gold"})
+    home.connect(pruneGrace="30d").claim("disk", content, labels={"tier": "gold"})
     hidden.claim("disk", storageClassName="hollow")
     with running_hub(tmp_path / "hub") as hub:
         (tmp_path / "token").write_text(hub.enrolment() + "\r\n")
@@ -46,6 +46,8 @@ def test_a_hub_backs_up_restores_and_prunes_only_where_it_may(operator, tenants,
         assert end_of(job)["result"]["snapshot"] == item["snapshot"]
         assert home.names("Backup") == [backup]
 
+        tasks = []
+        cluster.kubelet.pretend = lambda pod, stopped: tasks.append(task_of(cluster.api, pod))
         restore = start("restore", volume=volume["id"], target=f"pvc:{home.name}/copy")
         prune = start("prune", spoke="east", policy="gold")
         for refused, cause in [
@@ -59,4 +61,5 @@ def test_a_hub_backs_up_restores_and_prunes_only_where_it_may(operator, tenants,
         end_of(restore)
         assert home.read("copy") == content
         assert end_of(prune)["result"]["snapshots"] == 0
+        assert [each["grace"] for each in tasks if each.get("kind") == "prune"] == [30 * 86400]
         home.assert_tidy(["copy", "disk"], bases=["disk"])

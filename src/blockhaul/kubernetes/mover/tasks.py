@@ -63,7 +63,6 @@ def _back_up(
                 bytes_read=0,
                 bytes_new=0,
                 bytes_uploaded=0,
-                problems=sum(member.problems for member in snapshot.members),
             )
     if any(volume.mode == "Filesystem" for volume in task.volumes):
         budget = budget.for_small_files()
@@ -75,7 +74,6 @@ def _back_up(
         bytes_read=result.bytes_read,
         bytes_new=result.bytes_new,
         bytes_uploaded=result.bytes_uploaded,
-        problems=sum(member.problems for member in result.snapshot.members),
     )
 
 
@@ -169,4 +167,5 @@ def _stored(snapshot: api.Snapshot) -> orders.Stored:
         tags=list(snapshot.tags),
         members=[orders.Member(name=m.name, kind=m.kind, size=m.size) for m in snapshot.members],
         consistency=snapshot.consistency,
+        problems=sum(member.problems for member in snapshot.members),
     )

@@ -1,14 +1,14 @@
 """A Backup: Pending, Snapshotting, Moving, and an end only once what it made is cleared away."""
 
 from blockhaul.kubernetes import orders
-from blockhaul.kubernetes.operator import instant, kinds, runs, snapshots, storing, tags
+from blockhaul.kubernetes.operator import instant, kinds, occupancy, runs, snapshots, storing, tags
 from blockhaul.kubernetes.operator.client import ApiError
 from blockhaul.kubernetes.operator.hooks import HookError
 from blockhaul.kubernetes.operator.moves import Moves
 from blockhaul.kubernetes.operator.objects import Backup, Context, Repository
 from blockhaul.kubernetes.operator.selection import claims_in, select
 from blockhaul.kubernetes.operator.snapshots import UnfitError
-from blockhaul.kubernetes.operator.statuses import Item, seconds_since
+from blockhaul.kubernetes.operator.statuses import seconds_since
 from blockhaul.runtime.errors import CancelledError, UsageError
 
 _MAX_ATTEMPTS = 3
@@ -75,28 +75,22 @@ async def _begin(backup: Backup, repository: Repository) -> bool:
         await runs.finish(backup, str(error))
         return True
     async with backup.context.starting_in(backup.namespace):
-        if other := await _rival(backup, items):
+        # Two instants would thaw each other's guests. Two movers would fight over a base.
+        wanted = {claim for item in items for claim in claims_in(item)}
+        if other := await occupancy.backup_at_work(backup, wanted, repository.name):
             await runs.wait(backup, f"the Backup {other} is at work on the same PVCs")
             return False
+        # A half-written volume would pass for a good backup, and push one out of retention.
+        half_written = await occupancy.claims_being_restored(backup)
+        for item in items:
+            if claims := half_written.intersection(claims_in(item)):
+                item.fail(f"a Restore is writing to the PVC {min(claims)}; back it up after that")
         runs.begin(backup, repository, items)
         status = backup.status
         status.phase, status.attempt, status.tag = "Snapshotting", 1, tags.backup_tag(backup)
         await backup.save()
     await backup.event("Started", f"backing up {len(items)} PVCs and VMs to {repository.name}")
     return True
-
-
-async def _rival(backup: Backup, items: list[Item]) -> str | None:
-    """Two instants would thaw each other's guests. Two movers would fight over a base."""
-    wanted = {claim for item in items for claim in claims_in(item)}
-    running = f"{kinds.STATE}={kinds.RUNNING}"
-    async for body in backup.cluster.each(backup.kind, backup.namespace, running, page=10):
-        other = Backup(backup.context, body)
-        if other.status.phase == "Snapshotting" or other.spec.repository == backup.spec.repository:
-            theirs = (claims_in(each) for each in other.status.items)
-            if not other.status.is_finished and any(map(wanted.intersection, theirs)):
-                return other.name
-    return None
 
 
 async def _cut(backup: Backup) -> str:

@@ -43,6 +43,8 @@ async def _correct(backup: Backup, repository: Repository, listing: Listing, hel
         _show_imported(backup, repository, held)
     # A listing that began before a Backup ended may lack its snapshots.
     elif status.completion_time and status.completion_time < listing.began:
+        if held:  # the Repository may have been made anew, and Forget must still work
+            status.repository_uid = repository.uid
         for item in status.items:
             if item.has_data and item.name not in held:
                 item.phase = "Forgotten"
@@ -60,10 +62,9 @@ async def _correct(backup: Backup, repository: Repository, listing: Listing, hel
 
 def _revive(backup: Backup, item: Item, stored: orders.Stored) -> None:
     """Its mover committed and could not say so, or someone undid a forget."""
-    was_failed = item.phase == "Failed"
-    record_snapshot(item, stored)
-    if was_failed:
+    if item.phase == "Failed":
         item.message = "its mover gave no result, but the snapshot is in the repository"
+    record_snapshot(item, stored)
     runs.conclude(backup, backup.status.hook_failure)
 
 

@@ -69,6 +69,8 @@ class Cluster:
         self, kind: Kind, namespace: str | None, name: str, *, brief: bool = False
     ) -> Body | None:
         """With `brief`, only the metadata."""
+        if name in ("", ".", ".."):  # from a label or a repository; the path would name a list
+            return None
         accept = _METADATA.format("") if brief else _JSON
         return await self._unless(404, "GET", kind.path(namespace, name), accept=accept)
 

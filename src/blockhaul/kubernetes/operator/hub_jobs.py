@@ -18,6 +18,7 @@ from blockhaul.kubernetes.operator.movers import HUB_GROUP
 from blockhaul.kubernetes.operator.moves import Moves
 from blockhaul.kubernetes.operator.objects import Backup, Context, Repository, Restore
 from blockhaul.runtime.errors import CancelledError
+from blockhaul.runtime.units import parse_duration
 
 _Run = TypeVar("_Run", Backup, Restore)
 _Result = TypeVar("_Result", bound=orders.Result)
@@ -130,7 +131,7 @@ class ClusterEngine(Engine):
                 for n in task.names
                 if tags.item_name(n) and n.partition(":")[2].startswith(prefix)
             ]
-            if len(task.tags) != 1 or (task.names and not names):
+            if len(task.tags) != 1 or not names:
                 raise JobError("a cluster forgets by one tag, and only among its own snapshots")
             keep = orders.Rules(**msgspec.structs.asdict(task.keep))
             forget = orders.Forget(tag=task.tags[0], names=names, keep=keep, zone=task.time_zone)
@@ -139,7 +140,8 @@ class ClusterEngine(Engine):
             ).forgotten
             await repository.annotate(kinds.SYNC_NOW, kinds.digest(order.job, order.attempt))
         if task.free_space:
-            prune = orders.Prune(grace=task.grace, max_unused=task.max_unused)
+            grace = max(parse_duration(repository.spec.prune_grace), task.grace or 0)
+            prune = orders.Prune(grace=grace, max_unused=task.max_unused)
             freed = (await _move(order, repository, prune, orders.Pruned, running)).bytes_freed
         return protocol.Result(snapshots=forgotten, bytes_freed=freed)
 

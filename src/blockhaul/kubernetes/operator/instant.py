@@ -13,7 +13,7 @@ from blockhaul.kubernetes.operator.client import ApiError
 from blockhaul.kubernetes.operator.kinds import Body
 from blockhaul.kubernetes.operator.objects import Backup
 from blockhaul.kubernetes.operator.snapshots import UnfitError
-from blockhaul.kubernetes.operator.statuses import Item
+from blockhaul.kubernetes.operator.statuses import Item, now
 from blockhaul.runtime.errors import CancelledError
 from blockhaul.runtime.units import parse_duration
 
@@ -37,6 +37,7 @@ async def undo(backup: Backup) -> None:
 class Instant:
     def __init__(self, backup: Backup) -> None:
         self._backup, self._cluster = backup, backup.cluster
+        self._began = now()
         self._planned: dict[str, list[Body]] = {}
         self._patience = parse_duration(backup.spec.snapshot_timeout)
 
@@ -132,7 +133,8 @@ class Instant:
                 own = [found.get(each["metadata"]["name"], {}) for each in self._planned[item.name]]
                 times = list(filter(None, map(snapshots.time_of, own)))
                 if len(times) == len(own):
-                    item.time = max(times)
+                    # Retention goes by this, and the storage's clock may be years out.
+                    item.time = min(max(self._began, *times), now())
                 else:
                     uncut.append((item, max(map(snapshots.error_of, own))))
             if not (items := [item for item, _ in uncut]) or time.monotonic() > deadline:

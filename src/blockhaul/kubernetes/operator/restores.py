@@ -1,7 +1,7 @@
 """A Restore. For each item one mover describes the snapshot, and a second fills its PVCs."""
 
 from blockhaul.kubernetes import orders
-from blockhaul.kubernetes.operator import kinds, runs, tags
+from blockhaul.kubernetes.operator import kinds, occupancy, runs, tags
 from blockhaul.kubernetes.operator.client import ApiError
 from blockhaul.kubernetes.operator.moves import Attached, Move, Moves
 from blockhaul.kubernetes.operator.objects import Backup, Context, Repository, Restore
@@ -9,6 +9,7 @@ from blockhaul.kubernetes.operator.specs import Renaming
 from blockhaul.kubernetes.operator.statuses import Item, clipped
 from blockhaul.kubernetes.operator.targets import Targets
 from blockhaul.runtime.errors import BlockhaulError, UsageError
+from blockhaul.runtime.units import counted
 
 _HALF_WRITTEN = "; PVCs that existed may be half written, so restore them again"
 
@@ -71,8 +72,6 @@ async def _items(restore: Restore) -> list[Item] | str:
     for item, source in zip(items, chosen, strict=True):
         if not source.has_data:
             item.fail(f"the Backup does not hold it: there it is {source.phase}")
-        elif source.phase == "Incomplete":
-            item.note(f"its backup was incomplete: {source.message}")
     return items
 
 
@@ -133,7 +132,7 @@ class _Pass:
             raise UsageError(describing.message)
         targets = Targets(self._restore, described)
         if filling := moves.get(_filling(item)):
-            await self._follow(item, targets, filling)
+            await self._follow(item, targets, filling, described.snapshot)
         elif repository:
             await self._fill(item, targets, repository, described)
 
@@ -146,7 +145,7 @@ class _Pass:
             _check_renaming(restore, list(targets.claims), [machine])
         async with restore.context.starting_in(restore.namespace):
             missing = await targets.check()
-            if user := await self._user_of(targets) or await self._other_writer(targets):
+            if user := await self._user_of(targets) or await self._other_run(targets):
                 self._obstacle = f"waiting, because {user}"
                 return
             item.phase, item.snapshot, item.time = "Moving", stored.id, stored.time
@@ -161,7 +160,9 @@ class _Pass:
             task = orders.Restore(snapshot=stored.id, volumes=volumes)
             await self._moves.start(_filling(item), repository, task, attached)
 
-    async def _follow(self, item: Item, targets: Targets, move: Move) -> None:
+    async def _follow(
+        self, item: Item, targets: Targets, move: Move, stored: orders.Stored
+    ) -> None:
         item.phase, item.pvcs = "Moving", list(targets.claims.values())
         if not move.has_ended and (user := await self._user_of(targets)):
             raise UsageError(f"{user}, which began during the restore; stop it and restore again")
@@ -170,6 +171,8 @@ class _Pass:
         if (result := move.result(orders.Restored)) is None:
             raise UsageError(move.message)
         await targets.hand_over()
+        if stored.problems:
+            item.note(f"its backup could not read {counted(stored.problems, 'file')}")
         try:
             item.note(await targets.create_vm())
             item.phase = "Completed"
@@ -192,20 +195,18 @@ class _Pass:
                 kinds.POD, restore.namespace, f"!{kinds.MANAGED}"
             ):
                 if pod["status"]["phase"] not in ("Succeeded", "Failed"):
-                    for volume in pod["spec"].get("volumes", ()):
-                        if claim := volume.get("persistentVolumeClaim"):
-                            self._users[claim["claimName"]] = pod["metadata"]["name"]
+                    self._users |= dict.fromkeys(occupancy.claims_of(pod), pod["metadata"]["name"])
         for name in targets.claims.values():
             if name in self._users:
                 return f"the pod {self._users[name]} uses the PVC {name}"
         return await targets.running_vm()
 
-    async def _other_writer(self, targets: Targets) -> str:
-        restore, writing = self._restore, f"{kinds.TASK}=restore"
-        async for body in restore.cluster.each(kinds.MOVE, restore.namespace, writing):
-            for attached in Move(body).spec.volumes:
-                if attached.claim in targets.claims.values():
-                    return f"another restore is writing to the PVC {attached.claim}"
+    async def _other_run(self, targets: Targets) -> str:
+        wanted = set(targets.claims.values())
+        if taken := wanted & await occupancy.claims_being_restored(self._restore):
+            return f"another restore is writing to the PVC {min(taken)}"
+        if backup := await occupancy.backup_at_work(self._restore, wanted):
+            return f"the Backup {backup} is cutting snapshots of the same PVCs"
         return ""
 
 

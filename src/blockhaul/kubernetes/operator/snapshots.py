@@ -9,11 +9,12 @@ import msgspec
 
 from blockhaul.kubernetes import orders
 from blockhaul.kubernetes.operator import kinds, manifests
+from blockhaul.kubernetes.operator.clones import CloneClasses
 from blockhaul.kubernetes.operator.kinds import Body, digest, labels_of
 from blockhaul.kubernetes.operator.objects import Backup
 from blockhaul.kubernetes.operator.selection import claims_in
 from blockhaul.kubernetes.operator.statuses import Item
-from blockhaul.runtime.errors import BlockhaulError
+from blockhaul.runtime.errors import BlockhaulError, UsageError
 
 _IS_DEFAULT = "snapshot.storage.kubernetes.io/is-default-class"
 
@@ -28,7 +29,7 @@ class Origin(orders.Record, frozen=True, kw_only=True):
     uid: str
     mode: orders.Mode
     capacity: int
-    storage_class: str
+    storage_class: str  # for its clone
     attachments: dict[str, str]
     bases: list[str]
     is_shared: bool
@@ -55,8 +56,10 @@ class Planner:
     once, and from then on each VolumeSnapshot is asked for by its name.
     """
 
-    def __init__(self, backup: Backup, classes: list[Body], bases: list[Body]) -> None:
-        self._backup, self._classes = backup, classes
+    def __init__(
+        self, backup: Backup, classes: list[Body], bases: list[Body], clones: CloneClasses
+    ) -> None:
+        self._backup, self._classes, self._clones = backup, classes, clones
         self._bases: defaultdict[str, list[str]] = defaultdict(list)
         for base in sorted(bases, key=lambda each: each["metadata"]["creationTimestamp"]):
             self._bases[labels_of(base)[kinds.BASE_OF]].append(base["metadata"]["name"])
@@ -67,7 +70,8 @@ class Planner:
     async def of(cls, backup: Backup) -> Self:
         labels = f"{kinds.MANAGED},{kinds.BASE_OF},{kinds.BASE_FOR}={backup.status.repository_uid}"
         bases = await backup.cluster.all(kinds.SNAPSHOT, backup.namespace, labels, brief=True)
-        return cls(backup, await backup.cluster.all(kinds.SNAPSHOT_CLASS, None), bases)
+        classes = await backup.cluster.all(kinds.SNAPSHOT_CLASS, None)
+        return cls(backup, classes, bases, await CloneClasses.of(backup.cluster))
 
     async def plan(self, item: Item) -> list[Body]:
         """The VolumeSnapshots to make."""
@@ -86,11 +90,16 @@ class Planner:
         claim, driver = await _claim_and_driver(backup, name)
         uid, is_shared = claim["metadata"]["uid"], self._first_user[name] != item.name
         manifest = manifests.stored_form(kinds.CLAIM, claim)
+        mode, capacity = claim["spec"].get("volumeMode", "Filesystem"), manifests.capacity_of(claim)
+        try:
+            storage_class = self._clones.choose(claim["spec"]["storageClassName"], mode, capacity)
+        except UsageError as error:
+            raise UnfitError(f"the PVC {name} cannot be read: {error}") from None
         origin = Origin(
             uid=uid,
-            mode=claim["spec"].get("volumeMode", "Filesystem"),
-            capacity=manifests.capacity_of(claim),
-            storage_class=claim["spec"]["storageClassName"],
+            mode=mode,
+            capacity=capacity,
+            storage_class=storage_class,
             attachments={name + manifests.CLAIM_SUFFIX: manifest} | extra,
             bases=[] if is_shared else self._bases[uid],
             is_shared=is_shared,
@@ -110,6 +119,8 @@ async def _claim_and_driver(backup: Backup, name: str) -> tuple[Body, str]:
     claim = await backup.cluster.get(kinds.CLAIM, backup.namespace, name)
     if claim is None or kinds.is_deleting(claim):
         raise UnfitError(f"there is no PVC {name}")
+    if kinds.MANAGED in labels_of(claim):
+        raise UnfitError(f"the PVC {name} belongs to a running Restore or Backup")
     if claim.get("status", {}).get("phase") != "Bound":
         raise UnfitError(f"the PVC {name} is not bound to a volume")
     volume = await backup.cluster.get(kinds.VOLUME, None, claim["spec"]["volumeName"])

@@ -80,6 +80,10 @@ def record_snapshot(item: Item, stored: orders.Stored) -> None:
     item.size = sum(each.size for each in stored.members)
     item.consistency = clipped(stored.consistency, 32)
     item.pvcs = [clipped(each.name, 253) for each in stored.members] if item.is_vm else []
+    if stored.problems:
+        item.phase = "Incomplete"
+        if (unread := f"{counted(stored.problems, 'file')} could not be read") not in item.message:
+            item.note(unread)
 
 
 def _record(item: Item, result: orders.BackedUp) -> None:
@@ -88,9 +92,6 @@ def _record(item: Item, result: orders.BackedUp) -> None:
     whole = {member: why for member, why in result.tracking.items() if why != "used"}
     reasons = (f"{member}: {why}" if item.is_vm else why for member, why in whole.items())
     item.tracking = clipped("; ".join(reasons), 200) or "used" * bool(result.tracking)
-    if result.problems:
-        item.phase = "Incomplete"
-        item.note(f"{counted(result.problems, 'file')} could not be read")
     for warning in result.warnings:
         item.note(warning)
 
