@@ -2,12 +2,21 @@
 
 import contextlib
 import os
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
 
 from blockhaul.rdma.client import Reply
-from blockhaul.rdma.errors import DamagedError, DeclinedError, RdmaError, RequestError
+from blockhaul.rdma.errors import (
+    DamagedError,
+    DeclinedError,
+    RdmaError,
+    RequestError,
+    UnavailableError,
+)
+from blockhaul.rdma.fabric.endpoint import Endpoint
+from blockhaul.rdma.fabric.server import MOST_WAITING
 from blockhaul.rdma.server import RdmaServer, transferred
 from blockhaul.rdma.wire import TOKEN, FabricToken
 from blockhaul.runtime.buffers import KIB, MIB
@@ -164,3 +173,33 @@ def test_shared_memory_is_for_local_clients_and_libfabrics_own_files(server):
         server.window(str(token), "192.0.2.1")
     with pytest.raises(RequestError, match="not one of"):
         server.window(str(token._replace(endpoint=b"fi_shm://another-file\0")), "127.0.0.1")
+
+
+@on_tcp
+@pytest.mark.parametrize(
+    ("timeout", "count", "status"), [(60, 4 + MOST_WAITING + 1, 503), (0.05, 4 + 1, 500)]
+)
+def test_a_host_that_stalls_holds_few_threads_for_a_short_time_and_holds_up_no_other(
+    transport, server, monkeypatch, timeout, count, status
+):
+    transport.put(channel := Direct(server), b"data")
+    stalled, go_on = FabricToken.parse(channel.token), threading.Event()
+    other = stalled._replace(endpoint=stalled.endpoint[:7] + b"\2" + stalled.endpoint[8:])
+    monkeypatch.setattr(
+        Endpoint, "move", lambda _, token, *rest, pull: token == other or go_on.wait()
+    )
+    crowded = RdmaServer(["ofi-tcp"], address=ADDRESS, timeout=timeout)
+    window = crowded.window(str(stalled), ADDRESS)
+    with contextlib.closing(crowded), ThreadPoolExecutor(count) as pool:
+        try:
+            pushes = [pool.submit(window.push, b"data") for _ in range(count)]
+            assert next(as_completed(pushes, 60)).exception().status == status
+            crowded.window(str(other), "127.0.0.2").push(b"data")
+        finally:
+            go_on.set()
+    assert sum(push.exception() is not None for push in pushes) == 1
+
+
+def test_a_server_does_not_start_at_an_address_that_is_not_its_own(offered):
+    with pytest.raises(UnavailableError, match=r"cannot serve ofi-tcp: .* at 192\.0\.2\.1"):
+        RdmaServer(["ofi-tcp"], address="192.0.2.1")

@@ -84,7 +84,7 @@ def test_wrong_settings_of_a_server_are_named():
         RdmaServer(["dc"])
     with pytest.raises(UsageError, match="not an IP address"):
         RdmaServer([], address="eth0")
-    with pytest.raises(UsageError, match="RDMA peers"):
+    with pytest.raises(UsageError, match="cannot allow 'all'"):
         RdmaServer([], peers=["all"])
     with pytest.raises(UnavailableError, match="cannot serve hipobj-rc-v2: "):
         RdmaServer(["hipobj-rc-v2"], address="127.0.0.9")

@@ -19,7 +19,6 @@ the buffer. Safe to call from many threads.
 """
 
 import contextlib
-import ipaddress
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -35,8 +34,8 @@ from blockhaul.rdma.wire import (
     Prepare,
     rc_field,
 )
+from blockhaul.runtime.addresses import parse_networks
 from blockhaul.runtime.buffers import Bytes
-from blockhaul.runtime.errors import UsageError
 
 if TYPE_CHECKING:
     from blockhaul.rdma.fabric.server import FabricServer
@@ -84,13 +83,10 @@ class RdmaServer:
 
         `address` is the local IP address that payloads use; by default, that of the route.
         A token may name only the address that its request came from, or one in the networks
-        `peers`. `timeout` is how many seconds a transfer may stall, or a session wait.
+        `peers`. `timeout` is how many seconds a transfer may stall, or wait for its turn.
         """
         self.transports = tuple(dict.fromkeys(map(check_transport, transports)))
-        try:
-            self._peers = [ipaddress.ip_network(text, strict=False) for text in peers]
-        except ValueError as error:
-            raise UsageError(f"{error}; give RDMA peers as in 10.1.0.0/16") from None
+        self._peers = parse_networks(peers)
         local = check_address(address)
         self._fabrics: list[FabricServer] = []
         self._sessions: Sessions | None = None

@@ -1,7 +1,6 @@
 """The transports that there are, by name. Importing this loads none of them."""
 
 from blockhaul.runtime.errors import UsageError
-from blockhaul.runtime.machine import has_rdma_device
 
 FABRIC_PROVIDERS = {"ofi-verbs": "verbs;ofi_rxm", "ofi-shm": "shm", "ofi-tcp": "tcp"}
 HARDWARE = ("ofi-verbs", "hipobj-rc-v2")
@@ -13,8 +12,3 @@ def check_transport(name: str) -> str:
     if name not in TRANSPORTS:
         raise UsageError(f"there is no RDMA transport {name!r}; give {', '.join(TRANSPORTS)}")
     return name
-
-
-def present() -> tuple[str, ...]:
-    """Those that are worth trying unasked: none, unless this machine has an RDMA device."""
-    return HARDWARE if has_rdma_device() else ()

@@ -34,6 +34,7 @@ class Provider:
         if wanted == "tcp" and lib.fi_version() < _NET_BECAME_TCP:
             wanted = "net"  # the older `tcp` crashes if a read is cut short
         self.is_shared_memory = wanted == "shm"
+        self.where = f" at {local}" if local and not self.is_shared_memory else ""
         hints, found = lib.fi_dupinfo(ffi.NULL), ffi.new("struct fi_info **")
         hints.caps = lib.FI_RMA | lib.FI_READ | lib.FI_WRITE
         hints.caps |= lib.FI_REMOTE_READ | lib.FI_REMOTE_WRITE
@@ -46,15 +47,16 @@ class Provider:
                 lib.FI_MR_LOCAL | lib.FI_MR_VIRT_ADDR | lib.FI_MR_ALLOCATED | lib.FI_MR_PROV_KEY
             )
         hints.fabric_attr.prov_name = name = ffi.new("char[]", wanted.encode())
-        node = str(local).encode() if local and not self.is_shared_memory else None
+        node = str(local).encode() if self.where else None
         flags = lib.FI_SOURCE if node else 0
         failed = lib.fi_getinfo(API_VERSION, node or ffi.NULL, ffi.NULL, flags, hints, found)
         hints.fabric_attr.prov_name = ffi.NULL  # it is ours to free
         ffi.release(name)
         lib.fi_freeinfo(hints)
         if failed:
-            where = f" at {local}" if node else ""
-            raise UnavailableError(f"libfabric finds no device for {wanted}{where}; see `fi_info`")
+            raise UnavailableError(
+                f"libfabric finds no device for {wanted}{self.where}; see `fi_info`"
+            )
         self.info = ffi.gc(found[0], lib.fi_freeinfo)
         self.name: str = ffi.string(self.info.fabric_attr.prov_name).decode()
 
@@ -71,7 +73,7 @@ class Endpoint:
             self._start()
         except RdmaError as error:
             self.close()
-            raise UnavailableError(str(error)) from None
+            raise UnavailableError(f"{error}{provider.where}") from None
 
     @property
     def is_open(self) -> bool:

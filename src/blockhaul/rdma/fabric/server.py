@@ -1,5 +1,6 @@
 """Reads and writes the windows that clients lend."""
 
+import functools
 import re
 import socket
 import sys
@@ -12,6 +13,8 @@ from blockhaul.rdma.wire import FabricToken
 from blockhaul.runtime.buffers import Bytes
 
 _MOST_AT_ONCE = 8
+# Each holds a thread of the HTTP server, which needs some for the clients that fall back.
+MOST_WAITING = 24
 _SHARED_MEMORY_NAME = re.compile(rb"fi_shm://\d{1,10}(:\d{1,10}){1,3}\0*")
 # For each family and length of a sockaddr, where its IP address is.
 _SOCKET_ADDRESSES: dict[tuple[int, int], slice] = {
@@ -21,14 +24,16 @@ _SOCKET_ADDRESSES: dict[tuple[int, int], slice] = {
 
 
 class FabricServer:
-    """It listens only while it has clients, and only on the addresses that lead to them."""
+    """It listens only once it has had a client, and only on an address that leads to one."""
 
     def __init__(self, name: str, local: Address | None, timeout: float) -> None:
         self.name = name
         self._local = local
         self._timeout = timeout
         self._provider = Provider(FABRIC_PROVIDERS[name], local)
-        self._pool = Pool(_MOST_AT_ONCE, _MOST_AT_ONCE // 2)
+        self._pool = Pool(_MOST_AT_ONCE, _MOST_AT_ONCE // 2, timeout)
+        if local:
+            Endpoint(self._provider).close()  # a wrong address fails now, and not each transfer
 
     def takes(self, provider: str) -> bool:
         return provider == self._provider.name
@@ -47,10 +52,13 @@ class FabricServer:
     def move(self, token: FabricToken, buffer: Bytes, offset: int, *, pull: bool) -> None:
         if not 0 <= offset <= token.size - len(buffer):
             raise ValueError("the token's window is too small")
-        if buffer:
-            host = self.host_of(token)
-            with self._pool.borrow(lambda: self._endpoint_for(host), host, token.endpoint) as ours:
-                ours.move(token, buffer, offset, self._timeout, pull=pull)
+        if not buffer:
+            return
+        host = self.host_of(token)
+        make = functools.partial(self._endpoint_for, host)
+        most_waiting = None if offset else MOST_WAITING  # what has begun is not turned away
+        with self._pool.borrow(make, host, token.endpoint, most_waiting) as ours:
+            ours.move(token, buffer, offset, self._timeout, pull=pull)
 
     def close(self) -> None:
         self._pool.close()
