@@ -6,10 +6,16 @@ import time
 
 import pytest
 
+from blockhaul.rdma.fabric.client import FabricTransport
 from blockhaul.rdma.fabric.endpoint import Endpoint
 from blockhaul.rdma.wire import REPLY, TOKEN, TRANSFERRED
 from blockhaul.runtime.buffers import KIB, MIB
-from blockhaul.runtime.errors import ObjectExistsError, ObjectMissingError, StoreError
+from blockhaul.runtime.errors import (
+    ObjectExistsError,
+    ObjectMissingError,
+    StoreError,
+    StoreFullError,
+)
 from blockhaul.runtime.job import Job
 from blockhaul.runtime.rdma_use import RdmaUse
 from blockhaul.stores.base import Placement
@@ -45,6 +51,12 @@ def store(gateway, proxy, job, mode):
     proxy.requests.clear()
     with contextlib.closing(backend):
         yield RetryingStore(ThrottledStore(backend, job), job, RetryPolicy(60), reached=True)
+
+
+@contextlib.contextmanager
+def unprobed(gateway, job, rdma):
+    with contextlib.closing(open_store(gateway.location(), 60, rdma)) as backend:
+        yield ThrottledStore(backend, job)
 
 
 def by_rdma(hook, count=1):
@@ -120,9 +132,12 @@ def test_a_damaged_object_is_replaced(store, gateway, proxy, job, headers):
     assert job.rdma == RdmaUse(fallbacks=1)
 
 
-def test_a_new_pack_whose_reply_was_lost_is_read_back(store, gateway, proxy):
-    store.place(lambda name: Placement(is_unique=True))
-    proxy.hook = by_rdma(storing(gateway, DATA[::-1], DROP))
+@pytest.mark.parametrize(
+    ("storage_class", "stored"), [(None, DATA[::-1]), ("STANDARD", DATA[:5])], ids=["hot", "cold"]
+)
+def test_a_new_pack_whose_reply_was_lost_is_checked(store, gateway, proxy, storage_class, stored):
+    store.place(lambda name: Placement(storage_class, is_unique=True))
+    proxy.hook = by_rdma(storing(gateway, stored, DROP))
     store.put("pack", DATA, if_absent=True)
     assert store.get("pack") == DATA
 
@@ -208,3 +223,50 @@ def test_a_server_that_takes_tokens_only_for_reads_gets_no_real_put(gateway, pro
         (each.method, "/probes/" in each.path) for each in proxy.requests if TOKEN in each.headers
     ]
     assert lent == [("PUT", True), ("GET", False), ("GET", False)]
+
+
+@pytest.mark.parametrize("passing", [0, 1], ids=["probe", "transfer"])
+@pytest.mark.parametrize("method", ["PUT", "GET"])
+def test_a_slow_down_that_lasts_and_is_only_for_rdma_ends_in_http(
+    gateway, proxy, job, monkeypatch, method, passing
+):
+    def refuse(request):
+        if TOKEN in request.headers and request.method == method:
+            refusable.append(request)
+            return s3_error(503, "SlowDown") if len(refusable) > passing else None
+        return None
+
+    refusable, proxy.hook = [], refuse
+    monkeypatch.setattr(rdma_choice, "LONGEST_BUSY", 0)
+    with unprobed(gateway, job, Rdma("auto", "ofi-tcp")) as store:
+        store.put("pack", DATA, if_absent=True)
+        assert read(store, "pack") == DATA
+    assert ["SlowDown" in warning for warning in job.warnings] == [True]
+
+
+@in_each_mode
+def test_a_store_that_is_full_at_the_probe_says_so_and_is_probed_again(gateway, proxy, job, mode):
+    proxy.hook = by_rdma(lambda request: s3_error(507, "QuotaExceeded"))
+    with unprobed(gateway, job, Rdma(mode, "ofi-tcp")) as store:
+        with pytest.raises(StoreFullError):
+            store.put("pack", DATA)
+        store.put("pack", DATA)
+    assert job.rdma == RdmaUse(("ofi-tcp",), MIB)
+
+
+def test_a_server_that_ignores_the_offset_fails_the_probe(gateway, job, monkeypatch):
+    get = FabricTransport.get
+    monkeypatch.setattr(FabricTransport, "get", lambda self, to, _, into: get(self, to, 0, into))
+    with unprobed(gateway, job, Rdma("auto", "ofi-tcp")) as store:
+        store.put("pack", DATA)
+        assert store.get_into("pack", 7, memoryview(found := bytearray(MIB - 7))) == MIB - 7
+    assert found == DATA[7:]
+    assert "other bytes arrived" in job.warnings[0]
+
+
+def test_an_address_that_no_device_has_is_named_in_a_warning(gateway, job, monkeypatch):
+    for module in ("stores.rdma", "stores.s3.rdma_choice"):
+        monkeypatch.setattr(f"blockhaul.{module}.has_rdma_device", lambda: True)
+    with unprobed(gateway, job, Rdma(address="127.0.0.9")) as store:
+        store.put("pack", DATA)
+    assert "no active port at 127.0.0.9" in job.warnings[0]

@@ -9,6 +9,7 @@ from blockhaul.rdma.wire import Headers
 from blockhaul.runtime.errors import (
     BlockhaulError,
     CancelledError,
+    StoreFullError,
     ThrottledError,
     TransientStoreError,
     UnreachableError,
@@ -17,7 +18,7 @@ from blockhaul.stores.base import ClockSkewError
 from blockhaul.stores.s3.client import SMALL_REPLY, Client
 from blockhaul.stores.s3.refusals import RefusedError
 
-NOT_ABOUT_RDMA = (CancelledError, ClockSkewError, ThrottledError, UnreachableError)
+NOT_ABOUT_RDMA = (CancelledError, ClockSkewError, StoreFullError, UnreachableError)
 """HTTP would fare no better."""
 
 
@@ -48,7 +49,7 @@ def probing(client: Client, key: str) -> Iterator[Channel]:
     try:
         with channel(client, key) as requests:
             yield requests
-    except (RdmaError, *NOT_ABOUT_RDMA):
+    except (RdmaError, ThrottledError, *NOT_ABOUT_RDMA):
         raise
     except TransientStoreError as error:
         raise RdmaError(str(error)) from None

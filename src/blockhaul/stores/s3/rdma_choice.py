@@ -8,13 +8,14 @@ from collections.abc import Callable
 from blockhaul.rdma.client import Transport, open_transport
 from blockhaul.rdma.errors import DeclinedError, RdmaError, UnavailableError
 from blockhaul.rdma.transports import HARDWARE, TRANSPORTS
-from blockhaul.runtime.errors import StoreError, TransientStoreError
+from blockhaul.runtime.errors import StoreError, ThrottledError, TransientStoreError
 from blockhaul.runtime.machine import has_rdma_device
 from blockhaul.stores.rdma import Rdma
 from blockhaul.stores.throttled import requesting_job
 
 FIRST_REST = 30.0
 _LONGEST_REST = 3600.0
+LONGEST_BUSY = 30.0
 
 
 class Candidates:
@@ -47,13 +48,14 @@ class Choice:
     def __init__(self, candidates: Candidates, rdma: Rdma, what: str) -> None:
         self._candidates = candidates
         self._is_required = rdma.mode == "require"
-        self._is_named = rdma.transport is not None
+        self._is_named = bool(rdma.transport or rdma.address)
         self._what = what
         self._probing = threading.Lock()
         self._chosen: Transport | None = None
         self._reasons = ""
         self._rest = 0.0
         self._next_probe = 0.0
+        self._busy_since: float | None = None
 
     def transport(self, probe: Callable[[Transport], None]) -> Transport | None:
         """None means HTTP. `probe` raises RdmaError for a transport that does not work."""
@@ -72,7 +74,15 @@ class Choice:
         return None
 
     def worked(self) -> None:
-        self._rest = 0.0
+        self._rest, self._busy_since = 0.0, None
+
+    def is_only_busy(self, error: Exception) -> bool:
+        """Whether to retry by RDMA. A SlowDown that lasts may be a limit that HTTP is free of."""
+        if not isinstance(error, ThrottledError):
+            return False
+        now = time.monotonic()
+        since = self._busy_since = self._busy_since or now
+        return self._is_required or now - since < LONGEST_BUSY
 
     def failed(self, transport: Transport, cause: Exception) -> None:
         """A payload has gone by HTTP after all."""
@@ -89,7 +99,9 @@ class Choice:
             try:
                 transport = self._candidates.open(name)
                 probe(transport)
-            except RdmaError as error:
+            except (RdmaError, ThrottledError) as error:
+                if self.is_only_busy(error):
+                    raise
                 reasons.append(f"{name}: {error}")
                 may_pass |= not isinstance(error, DeclinedError | UnavailableError)
             else:

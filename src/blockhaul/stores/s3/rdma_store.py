@@ -81,6 +81,8 @@ class RdmaStore(S3Store):
         except NOT_ABOUT_RDMA:
             raise
         except BlockhaulError as error:
+            if self._downloads.is_only_busy(error):
+                raise
             if status_of(error) == 416:  # some servers refuse a range that is only partly there
                 return super().get_into(name, offset, buffer)
             if self._is_required:
@@ -111,6 +113,8 @@ class RdmaStore(S3Store):
         except NOT_ABOUT_RDMA:
             raise
         except BlockhaulError as error:
+            if self._uploads.is_only_busy(error):
+                raise
             return self._recover(transport, name, data, if_absent, error)
         self._uploads.worked()
         _count("uploaded", transport, len(data))
@@ -164,9 +168,11 @@ class RdmaStore(S3Store):
     def _is_our_failure(self, name: str, data: Bytes) -> bool:
         """Of an object that exists after a put whose outcome is not known."""
         placement = self._rule(name)
-        if placement.is_unique and not placement.storage_class:
-            return not self._holds(name, data)
-        return self._size_of(name) == 0
+        if not placement.is_unique:
+            return self._size_of(name) == 0
+        if placement.storage_class:  # it may not be readable
+            return self._size_of(name) != len(data)
+        return not self._holds(name, data)
 
     def _holds(self, name: str, data: Bytes) -> bool:
         if self._size_of(name) != len(data):
@@ -182,9 +188,11 @@ class RdmaStore(S3Store):
         wanted = bytearray(_PROBE_SIZE)
         if not (count := super().get_into(name, 0, memoryview(wanted))):
             raise _NothingToReadError
-        found = bytearray(count)
+        offset = min(1, count - 1)  # a server that ignores the offset must not pass
+        wanted = wanted[offset:count]
+        found = bytearray(len(wanted))
         with probing(self._client, self._root + name) as requests:
-            if transport.get(requests, 0, memoryview(found)) != count or found != wanted[:count]:
+            if transport.get(requests, offset, memoryview(found)) != len(found) or found != wanted:
                 raise RdmaError("other bytes arrived than the object holds")
 
     def _probe_put(self, transport: Transport) -> None:
