@@ -85,6 +85,10 @@ def test_a_profile_and_a_copy_from_a_directory_take_rdma(gateway, run, bare):  #
     run("local", "backup", "disk")
     copied = run("local", "copy", "--to", location, "--rdma", "require", *TCP, "--json")
     assert copied.json["rdma"]["bytes_uploaded"] > len(CONTENT) // 2
+    Path("second").write_bytes(os.urandom(MIB))
+    run("local", "backup", "second")
+    summary = run("local", "copy", "--to", location, *TCP).out
+    assert re.findall(r"(?m)^(\w+) .* by RDMA", summary) == ["uploaded"]
     Path("other").write_bytes(os.urandom(MIB))
     Path("profiles.toml").write_text(
         f'[profiles.a]\nrepository = "{location}"\nkey-file = "key"\nsources = ["other"]\n'

@@ -103,6 +103,10 @@ def named_repository(arguments: Namespace) -> str | None:
     return os.environ.get("BLOCKHAUL_REPOSITORY") if location is None else location
 
 
+def is_s3(location: str | None) -> bool:
+    return (location or "").lower().startswith("s3://")
+
+
 def _store_settings(arguments: Namespace, location: str | None) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     if arguments.timeout is not None:
@@ -115,7 +119,7 @@ def _store_settings(arguments: Namespace, location: str | None) -> dict[str, Any
         mode = arguments.rdma or "auto"
         settings["rdma"] = Rdma(mode, arguments.rdma_transport, arguments.rdma_address)
     has_two_stores = arguments.command == "import" or getattr(arguments, "other", None)
-    if has_two_stores and not (location or "").lower().startswith("s3://"):
+    if has_two_stores and not is_s3(location):
         settings.pop("rdma", None)  # `require` is meant for the other one
     return settings
 

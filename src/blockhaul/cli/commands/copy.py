@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import asdict
 
 from blockhaul.api.restoring import Copied, CopyResult
-from blockhaul.cli.connect import budget_of, connect, connect_other
+from blockhaul.cli.connect import budget_of, connect, connect_other, is_s3, named_repository
 from blockhaul.cli.documents import Document, costs_of, fields_of, time_document
 from blockhaul.cli.output import print_json, print_lines
 from blockhaul.cli.reports import SHORT_ID, local_time, rdma_lines
@@ -80,7 +80,10 @@ def _summary(result: CopyResult, arguments: Namespace) -> list[str]:
     else:
         uploaded, seconds = size_text(result.bytes_uploaded), duration_text(result.seconds)
         lines = [f"copied {what}: {read} read, {uploaded} uploaded, {seconds}"]
-        lines += rdma_lines(result.rdma, result.bytes_uploaded, result.bytes_downloaded)
+        # The bytes of a directory went by neither path.
+        sent = result.bytes_uploaded if is_s3(arguments.other) else 0
+        fetched = result.bytes_downloaded if is_s3(named_repository(arguments)) else 0
+        lines += rdma_lines(result.rdma, sent, fetched)
     if counts["present"] and not arguments.snapshots:
         lines.append(f"skipped {counted(counts['present'], 'snapshot')} that it has")
     if counts["forgotten"] and not arguments.snapshots:
