@@ -12,6 +12,7 @@ from typing import Any
 from dbos import DBOS, DBOSPortableJSONSerializer, ScheduleInput
 
 from blockhaul.fleet.hub import alerts, attempts, ticks
+from blockhaul.fleet.hub.columns import moment
 from blockhaul.fleet.hub.database import APPLICATION, Database
 from blockhaul.fleet.hub.engines import make_engine
 from blockhaul.fleet.hub.plans import all_plans
@@ -23,6 +24,7 @@ _TICKS = "ticks"
 _THREADS = 6
 _ALERT_PAUSES = (1, 2, 5, 15, 60, *[300] * 24)  # none longer, since other events wait behind these
 _FORGOTTEN_AT_ONCE = 500
+_KEPT_FOR = 600
 _log = logging.getLogger(__name__)
 
 
@@ -86,8 +88,14 @@ class Workflows:
 
     def forget_finished(self) -> bool:
         """The history is in the hub's own tables. True if there may be more."""
+        # Not at once: a replica that was paused asks how the workflows that it lost have ended.
+        before = moment(time.time() - min(_KEPT_FOR, self._database.settings.keep_history))
         done = DBOS.list_workflows(
-            status="SUCCESS", limit=_FORGOTTEN_AT_ONCE, load_input=False, load_output=False
+            status="SUCCESS",
+            completed_before=before.isoformat(),
+            limit=_FORGOTTEN_AT_ONCE,
+            load_input=False,
+            load_output=False,
         )
         if done:
             DBOS.delete_workflows([each.workflow_id for each in done])
