@@ -4,8 +4,8 @@ from argparse import ArgumentParser
 
 from blockhaul.cli.admin.options import add_connection_options
 from blockhaul.cli.gateway_options import add_gateway_options
-from blockhaul.cli.operator_options import add_operator_options
 from blockhaul.cli.hub_options import add_hub_options
+from blockhaul.cli.operator_options import add_operator_options
 from blockhaul.cli.spoke_options import add_simulate_options, add_spoke_options
 from blockhaul.cli.units import (
     parse_compression,

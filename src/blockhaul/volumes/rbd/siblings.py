@@ -115,7 +115,7 @@ class Clones:
 
     def _open(self, name: str) -> tuple[Image, Differ]:
         image = find_image(self._place, name)
-        snapshot = image and image.kept_open().snapshot_named(name)
+        snapshot = image.kept_open().snapshot_named(name) if image else None
         if image is None or snapshot is None:
             raise UntrackedError(f"{self._place.describe(name)} or its snapshot is gone")
         image.go_to(snapshot)
