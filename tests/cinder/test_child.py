@@ -69,9 +69,10 @@ def back_up(engine, path, name, repository="shared", watch=lambda _: True, **fie
     return replace(place, snapshot=done.snapshot)
 
 
-def restore(engine, place, path, *, is_blank=False, extra_size=0):
+def restore(engine, place, path, *, extra_size=0, least_size=0):
+    order = Restore(place=place, is_blank=False, extra_size=extra_size, least_size=least_size)
     with open(path, "wb") as file:  # as Cinder opens it
-        engine.run(Restore(place=place, is_blank=is_blank, extra_size=extra_size), file.fileno())
+        engine.run(order, file.fileno())
 
 
 def test_a_file_and_its_metadata_come_back_though_the_parent_is_gone(engine, folder, tmp_path):
@@ -79,6 +80,8 @@ def test_a_file_and_its_metadata_come_back_though_the_parent_is_gone(engine, fol
     assert engine.run(Describe(place)).metadata == '{"name": "ü"}'
     restore(engine, place, tmp_path / "out", extra_size=MIB)
     assert (tmp_path / "out").read_bytes() == CONTENT + bytes(MIB)
+    restore(engine, place, tmp_path / "out", least_size=4 * MIB)
+    assert (tmp_path / "out").read_bytes() == CONTENT.ljust(4 * MIB, b"\0")
 
 
 def test_a_used_device_is_zero_wherever_the_backup_has_nothing(engine, folder, tmp_path):
@@ -109,6 +112,24 @@ def test_damage_fails_a_restore_and_does_not_stop_a_delete(engine, folder, tmp_p
             restore(engine, place, tmp_path / "out")
     assert engine.run(Discard(place)).summary == "forgot 1 snapshot"
     assert engine.run(Discard(place)).summary == "forgot 0 snapshots"
+
+
+def test_a_delete_gives_up_a_lost_snapshot_which_would_stop_every_prune(engine, folder):
+    lost, other = (back_up(engine, folder / "volume", name, "projects/lost") for name in "ab")
+    with Repository.open(folder / "store/projects/lost", KeyFile(folder / "key")) as repository:
+        repository.forget(other.snapshot)
+        repository.prune(grace=0)
+        next(folder.glob(f"store/projects/lost/snapshots/**/*{lost.snapshot}*")).unlink()
+        with pytest.raises(BlockhaulError, match="is lost"):
+            repository.prune(grace=0)
+    assert engine.run(Discard(lost)).summary == "forgot 1 snapshot"
+
+
+def test_a_delete_forgets_nothing_of_another_backup_or_migration(engine, folder):
+    winner, loser = (back_up(engine, folder / "volume", "moved twice") for _ in range(2))
+    assert engine.run(Discard(loser, spare_others=True)).summary == "forgot 1 snapshot"
+    assert engine.run(Discard(replace(winner, name="altered"))).summary == "forgot 0 snapshots"
+    assert engine.run(Describe(winner)).snapshot == winner.snapshot
 
 
 def test_a_store_that_is_not_mounted_is_neither_written_nor_taken_for_empty(engine, folder):

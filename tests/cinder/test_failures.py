@@ -3,6 +3,8 @@
 import os
 import re
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -51,6 +53,21 @@ def test_an_abort_leaves_nothing_and_a_restore_can_be_cancelled(cloud, cinder, a
     wait_for("the end", lambda: f"Canceled restoring backup {backup}" in cinder.log())
 
 
+def test_an_aborted_backup_whose_delete_fails_is_not_called_available(cloud, cinder, api, volume):
+    is_noticed = threading.Event()
+    with cloud.holding("PUT") as wait_for_a_request:
+        backup = api.start("backup", volume_id=volume)
+        wait_for_a_request()
+        cloud.proxy.hook = lambda _: is_noticed.wait(120) and DROP
+        api.act("backup", backup, "os-force_delete")
+        wait_for("the driver to notice", lambda: f"stopping backup {backup}" in cinder.log())
+        is_noticed.set()
+        wait_for(
+            "the end", lambda: re.search(rf"Create backup \w+. backup: {backup}", cinder.log())
+        )
+        api.expect("backup", backup, "error")
+
+
 def test_an_outage_is_named_and_a_delete_clears_what_it_left(cloud, cinder, api, volume):
     packs = []
 
@@ -85,13 +102,22 @@ def test_a_killed_child_is_named_and_a_delete_clears_what_it_left(cloud, cinder,
 
 
 def test_after_a_restart_the_next_backup_clears_what_was_left(cloud, cinder, api, volume):
-    """The service comes back with native threads, so the later tests run on those."""
-    with cloud.holding("PUT", after=1) as wait_for_a_request:
+    """The service comes back with native threads, so the later tests run on those.
+
+    Its first set-up check fails, and it must recover by itself.
+    """
+    with cloud.holding("PUT", after=1) as wait_for_a_request, ThreadPoolExecutor() as threads:
         interrupted = api.start("backup", volume_id=volume)
         wait_for_a_request()
         wait_for("a pack", lambda: cloud.stored(api))
         child = psutil.Process(cinder.engine_pid())
-        cloud.switch(native_threads=True)
+        away = cinder.key_file.rename(cinder.folder / "key")
+        try:
+            restart = threads.submit(cloud.switch, native_threads=True)
+            wait_for("a failed check", lambda: "repeated: there is no key file" in cinder.log())
+        finally:
+            away.rename(cinder.key_file)
+        restart.result()
         wait_for(
             "the old child to end", lambda: not child.is_running() or child.status() == "zombie"
         )

@@ -1,8 +1,11 @@
 """What Cinder's own drivers wrote before the switch."""
 
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from tests.support.cinder import BLOCKHAUL
+from tests.support.cinder import BLOCKHAUL, CEPH_DRIVER
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cinder"), pytest.mark.timeout(900)]
 
@@ -32,6 +35,23 @@ def test_they_are_restored_and_deleted_with_no_migration(cloud, cinder, driver):
     assert not old_data(cloud, chain)
 
 
+def test_a_backup_with_no_image_is_deleted_without_that_of_a_snapshots_backup(cinder, api):
+    volume, snapshot, whole, failed = (str(uuid.uuid4()) for _ in range(4))
+    image = f"volume-{volume}.backup.base"
+    cinder.ceph.call("backups/", "create", image, 1 << 20)
+    for backup, status in ((whole, "available"), (failed, "error")):  # as the Ceph driver has them
+        cinder.sql(
+            "insert into backups set id = %s, status = %s, volume_id = %s, snapshot_id = %s, "
+            "project_id = %s, service = %s, user_id = 'admin', host = 'rig', size = 1, "
+            "availability_zone = 'nova', container = 'backups', created_at = now(), deleted = 0",
+            *(backup, status, volume, snapshot, api.project, CEPH_DRIVER),
+        )
+    api.delete("backup", failed)
+    assert image in cinder.ceph.call("backups/", "list")
+    api.delete("backup", whole)
+    assert image not in cinder.ceph.call("backups/", "list")
+
+
 def test_the_migration_moves_them_and_deletes_the_old_data(cloud, cinder):
     chains = {driver: chains[1] for driver, chains in cloud.old.items()}
     (s3_full, s3_child), (ceph_full, ceph_child) = (each.backups for each in chains.values())
@@ -39,14 +59,18 @@ def test_the_migration_moves_them_and_deletes_the_old_data(cloud, cinder):
     def migrate(*arguments):
         return cinder.run("blockhaul.cinder.command", "migrate", *arguments)
 
-    partly = migrate(s3_full, ceph_child)
-    assert partly.returncode == 1
-    assert f"{s3_full}: backup {s3_child} builds on it" in partly.stderr
-    assert f"moved {ceph_child}" in partly.stdout
+    with ThreadPoolExecutor() as threads, cloud.holding("PUT") as wait_for_a_request:
+        overtaken = threads.submit(migrate, s3_full, ceph_child)
+        wait_for_a_request()
+        cloud.proxy.hook = None
+        assert f"moved {ceph_child}" in migrate(ceph_child).stdout
+    assert overtaken.result().returncode == 1
+    assert f"{s3_full}: backup {s3_child} builds on it" in overtaken.result().stderr
+    assert f"{ceph_child}: it was restored, deleted or moved meanwhile" in overtaken.result().stderr
     listed = migrate("--dry-run").stdout
     assert listed.index(s3_child) < listed.index(s3_full)
     assert (ceph_full in listed, ceph_child in listed) == (True, False)
-    rest = migrate(s3_full, s3_child, ceph_full)
+    rest = migrate(s3_full, s3_child, ceph_full, ceph_child)
     assert (rest.returncode, rest.stdout.splitlines()[-1]) == (0, "moved 3 backups; 0 failed")
 
     restores = []

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import errno
 import importlib.util
 import logging
 import os
@@ -50,6 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _reason(error: Exception) -> str:
     if isinstance(error, BlockhaulError):
         return str(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"{error.strerror}; give a --scratch with room for the volume's data"
     return f"{type(error).__name__}: {error}; BLOCKHAUL_DEBUG=1 shows where it happened"
 
 
@@ -82,7 +85,7 @@ def _migrate(arguments: argparse.Namespace) -> int:
     from cinder import coordination
     from oslo_config import cfg
 
-    from blockhaul.cinder import DRIVER_NAME
+    from blockhaul.cinder import DRIVER_NAME, rows
     from blockhaul.cinder.driver import ENGINE
     from blockhaul.cinder.messages import Check
     from blockhaul.cinder.migration import Migration, old_backups
@@ -93,19 +96,23 @@ def _migrate(arguments: argparse.Namespace) -> int:
             f"set it to {DRIVER_NAME} and restart cinder-backup first, or check --config-file"
         )
     chosen, wanted = old_backups(), {each.lower() for each in arguments.backups}
-    if unknown := wanted - {row.id for row, _ in chosen}:
-        raise UsageError(f"no old driver has a backup {min(unknown)!r}; --dry-run lists them")
+    for backup_id in sorted(wanted - {row.id for row, _ in chosen}):
+        if not ((row := rows.current(backup_id)) and rows.kept_by(row)):  # or else it has moved
+            raise UsageError(f"no old driver has a backup {backup_id!r}; --dry-run lists them")
     chosen = [each for each in chosen if not wanted or each[0].id in wanted]
+    migration = Migration(ENGINE, arguments.scratch)
     if arguments.dry_run:
+        for backup_id in (unfinished := migration.unfinished()):
+            print(f"{backup_id}  an earlier run may not have deleted its old data")
         for row, driver in chosen:
             kind = driver.split(".")[-2]
             print(f"{row.id}  volume {row.volume_id}  {row.size} GiB  {row.status}  {kind}")
-        print(f"{counted(len(chosen), 'backup')} to move")
+        left = {*unfinished, *(row.id for row, _ in chosen)}
+        print(f"{counted(len(left), 'backup')} to move")
         return 0
     coordination.COORDINATOR.start()  # the NFS driver mounts under a lock
     with contextlib.closing(_Report()) as report:
         ENGINE.run(Check(may_create=False))
-        migration = Migration(ENGINE, arguments.scratch)
         for backup_id in migration.unfinished():
             report.attempt(backup_id, migration.finish, backup_id)
         for row, driver in chosen:

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import logging
+import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,11 +18,15 @@ from blockhaul.cinder.messages import BackUp, Check, Describe, Discard, Place, R
 from blockhaul.cinder.options import read_settings
 from blockhaul.cinder.rows import Kept, Row
 from blockhaul.cinder.watching import BackupWatch, announce_readiness, is_restoring
-from blockhaul.runtime.errors import BlockhaulError, CancelledError
+from blockhaul.runtime.backoff import pauses
+from blockhaul.runtime.errors import BlockhaulError, CancelledError, UsageError
 
 LOG = logging.getLogger(__name__)
 
 ENGINE = Engine(read_settings)
+
+_LONGEST_PAUSE = 15
+_ABORTED = {"status": "error", "fail_reason": "it was aborted, and its delete failed; delete it"}
 
 legacy.succeed_old_drivers()
 
@@ -41,9 +47,8 @@ class BlockhaulBackupDriver(driver.BackupDriver):  # type: ignore[misc]
 
     @_as_cinder_error()
     def check_for_setup_error(self) -> None:
+        _wait_for_the_store()
         settings = read_settings()
-        # A store that has backups and looks empty is not mounted, or is the wrong one.
-        ENGINE.run(Check(may_create=not rows.find(1, service=DRIVER_NAME, status="available")))
         announce_readiness(self.context)
         LOG.info("blockhaul keeps backups at %s", settings.location)
         if settings.may_generate_key:
@@ -79,7 +84,7 @@ class BlockhaulBackupDriver(driver.BackupDriver):  # type: ignore[misc]
             if not watch.is_aborted():  # or else it was cancelled, or the delete has fenced it
                 raise
             _discard_quietly(order.place)  # the delete may have come too early for some of it
-            return {}
+            return _ABORTED  # or, should that delete fail, Cinder would call it available
         LOG.info("backup %s: %s", backup.id, done.summary)
         _clear_failures(backup)
         watch.notify(100)
@@ -100,6 +105,7 @@ class BlockhaulBackupDriver(driver.BackupDriver):  # type: ignore[misc]
             image=image,
             is_blank=volume_is_new and not volume.encryption_key_id,  # that has a header
             extra_size=max(0, volume.size - backup.size) << 30,
+            least_size=volume.size << 30,
         )
         try:
             metadata = ENGINE.run(Describe(place), watch=lambda _: is_restoring(backup)).metadata
@@ -117,7 +123,7 @@ class BlockhaulBackupDriver(driver.BackupDriver):  # type: ignore[misc]
     def delete_backup(self, backup: Row) -> None:
         backup = self._refreshed(backup)
         if old := legacy.driver_name(backup):
-            legacy.load(old, self.context).delete_backup(backup)
+            legacy.delete(backup, old, self.context)
             _discard_quietly(Kept(rows.repository_for(backup)).place(backup))  # half migrated
         elif kept := rows.kept_by(backup):
             LOG.info("delete of %s: %s", backup.id, ENGINE.run(Discard(kept.place(backup))).summary)
@@ -149,6 +155,22 @@ class BlockhaulBackupDriver(driver.BackupDriver):  # type: ignore[misc]
             backup.service, backup.service_metadata = now.service, now.service_metadata
             backup.obj_reset_changes(["service", "service_metadata"])
         return backup
+
+
+def _wait_for_the_store() -> None:
+    """Cinder never repeats a check that has raised, and the store may start later than we do."""
+    for pause in pauses(1, _LONGEST_PAUSE):
+        try:
+            # A store that has backups and looks empty is not mounted, or is the wrong one.
+            ENGINE.run(Check(may_create=not rows.find(1, service=DRIVER_NAME, status=rows.WHOLE)))
+            return
+        except UsageError:  # in cinder.conf, which is read only at a start
+            raise
+        except Exception as error:
+            if not threading.main_thread().is_alive():  # with native threads, the exit waits for us
+                raise
+            LOG.error("blockhaul's set-up check failed, and will be repeated: %s", error)
+        time.sleep(pause)
 
 
 def _descriptor(volume_file: Any, image: RbdImage | None) -> int | None:

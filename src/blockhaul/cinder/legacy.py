@@ -55,6 +55,30 @@ def load(name: str, context: Any) -> Any:
     return importutils.import_class(name)(context)
 
 
+def delete(row: Row, name: str, context: Any) -> None:
+    """It may be repeated, and harms no other backup."""
+    old = load(name, context)
+    if hasattr(old, "_rbd_image_exists") and _has_snapshots_backup(row):
+        # Where a backup has no image, as after a failure or an earlier delete, the Ceph driver
+        # removes this one in its place.
+        spared, look = f"volume-{row.volume_id}.backup.base", old._rbd_image_exists
+
+        def look_at_the_rest(*arguments: Any, **options: Any) -> tuple[bool, str]:
+            exists, image = look(*arguments, **options)
+            return exists and image != spared, image
+
+        old._rbd_image_exists = look_at_the_rest
+    old.delete_backup(row)
+
+
+def _has_snapshots_backup(row: Row) -> bool:
+    """Whether another of the volume's backups is one that the Ceph driver made of a snapshot."""
+    return any(
+        each.id != row.id and each.snapshot_id and not each.service_metadata
+        for each in rows.find(volume_id=row.volume_id, status=rows.WHOLE)
+    )
+
+
 def _known(service: str) -> str | None:
     """Old rows name only the module."""
     name = next((each for each in DRIVERS if service in (each, each.rpartition(".")[0])), None)

@@ -72,10 +72,12 @@ class Restore(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     image: RbdImage | None = None  # or else the descriptor is written
     is_blank: bool  # it holds nothing, so what is zero need not be written
     extra_size: int  # by how much a file is to be longer than the backup
+    least_size: int  # of a file; the backup of a snapshot may be shorter than its row says
 
 
 class Discard(msgspec.Struct, frozen=True, tag=True):
     place: Place
+    spare_others: bool = False  # of its name, and forget only the place's own snapshot
 
 
 class Advanced(msgspec.Struct, frozen=True, tag=True):

@@ -2,7 +2,7 @@
 
 The old driver restores a backup to a file. That is backed up and read back, then the row is
 switched in one update, and only then does the old driver delete. A note on the disk bridges those
-last two steps, so a run can be stopped anywhere and started again.
+last two steps, so a run can be stopped anywhere and started again, even beside another.
 """
 
 import contextlib
@@ -76,15 +76,15 @@ class Migration:
         with NewFile(self._notes / f"{row.id}.json", 0o600) as note:
             note.file.write(json.dumps({**old, "service": driver}).encode(), 0)
             note.publish(replace=True)
-        new = {
-            "service": DRIVER_NAME,
-            "service_metadata": replace(kept, snapshot=done.snapshot).text(),
-        }
-        is_switched = row.conditional_update(new, {**old, "status": "available"})
+        kept = replace(kept, snapshot=done.snapshot)
+        new = {"service": DRIVER_NAME, "service_metadata": kept.text()}
+        row.conditional_update(new, {**old, "status": "available"})
         self.finish(row.id)
-        if not is_switched:
-            self._engine.run(Discard(kept.place(row)))
-            raise BlockhaulError("it was restored or deleted meanwhile; run this again")
+        # Not by that update's answer, which is False if it was retried after it had succeeded.
+        if (now := rows.current(row.id)) is None or rows.kept_by(now) != kept:
+            # If another run has moved it, that run's snapshot is now the only copy.
+            self._engine.run(Discard(kept.place(row), spare_others=True))
+            raise BlockhaulError("it was restored, deleted or moved meanwhile; run this again")
         return done.summary.partition(";")[0]
 
     def finish(self, backup_id: str) -> None:
@@ -92,8 +92,8 @@ class Migration:
         note, row = self._notes / f"{backup_id}.json", rows.current(backup_id)
         if row and rows.kept_by(row):
             row.update(json.loads(note.read_bytes()))  # in memory alone
-            legacy.load(row.service, self._context).delete_backup(row)
-        note.unlink()
+            legacy.delete(row, row.service, self._context)
+        note.unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def _restored(self, row: Row, driver: str) -> Iterator[tuple[int, str | None]]:

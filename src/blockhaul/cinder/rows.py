@@ -13,6 +13,9 @@ from blockhaul.cinder.messages import Place
 
 Row = Any  # a cinder.objects.Backup
 
+WHOLE = ("available", "restoring")
+"""The statuses of a backup that is known to be complete."""
+
 _PROJECT = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"
 _LONGEST_TAG = 256
 
@@ -90,7 +93,5 @@ def possible_parents(row: Row, kept: Kept) -> list[Row]:
     return [
         each
         for each, theirs in other_backups(row)
-        if theirs.snapshot
-        and theirs.repository == kept.repository
-        and each.status in ("available", "restoring")
+        if theirs.snapshot and theirs.repository == kept.repository and each.status in WHOLE
     ]

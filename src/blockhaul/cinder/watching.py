@@ -31,7 +31,9 @@ class BackupWatch:
         is_due = time.monotonic() >= self._notified + cfg.CONF.backup_timer_interval
         if is_due or percent >= self._percent + _STEP:
             self.notify(percent)
-        return not self.is_aborted()
+        if is_aborted := self.is_aborted():
+            LOG.info("stopping backup %s, since it is being deleted", self._backup.id)
+        return not is_aborted
 
     def is_aborted(self) -> bool:
         return _status(self._backup) in ("deleting", "deleted")

@@ -33,7 +33,7 @@ def open_target(
             doubtful = [] if order.is_blank else list(_gaps(data, volume.size))
         else:
             assert descriptor is not None
-            is_file = _lengthen(descriptor, size + order.extra_size)
+            is_file = _lengthen(descriptor, max(size + order.extra_size, order.least_size))
             path = f"/proc/self/fd/{descriptor}"  # Cinder opened it for writing alone
             volume = stack.enter_context(open_file_volume(path, "the volume", writable=True))
             _check_fits(volume, size)

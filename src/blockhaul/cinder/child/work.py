@@ -53,7 +53,7 @@ class Work:
             case Restore():
                 return self._restore(order, descriptor, observer)
             case Discard():
-                return self._discard(order.place, observer)
+                return self._discard(order, observer)
 
     def _back_up(self, order: BackUp, descriptor: int | None, observer: Observer) -> Done:
         source = CinderSource(order, descriptor)
@@ -109,29 +109,47 @@ class Work:
                 )
         return Done(f"wrote {size_text(result.bytes_written)} in {duration_text(result.seconds)}")
 
-    def _discard(self, place: Place, observer: Observer) -> Done:
+    def _discard(self, order: Discard, observer: Observer) -> Done:
         """It may be repeated, and a backup of that name may still be running somewhere."""
+        place, count = order.place, 0
         try:
             repository = self._repositories.open(place.repository, observer)
         except NoRepositoryError:
             return Done("its repository does not exist")
         with repository:
-            repository.abandon(place.name)
-            damage: list[DamageError] = []
-            ids = [each.id for each in repository.snapshots(place.name, on_damage=damage.append)]
-            if place.snapshot and any(place.snapshot in str(each) for each in damage):
-                ids.append(place.snapshot)
-            for each in ids:
-                with contextlib.suppress(NoSnapshotError):  # another delete was quicker
-                    repository.forget(each)
+            if not order.spare_others:
+                repository.abandon(place.name)
+            for each in _ids_of(repository, place):
+                if each == place.snapshot or not order.spare_others:
+                    with contextlib.suppress(NoSnapshotError):  # another delete was quicker
+                        count += repository.forget(each)[0].changed
         self._sweeper.note(place.repository)
-        return Done(f"forgot {counted(len(ids), 'snapshot')}")
+        return Done(f"forgot {counted(count, 'snapshot')}")
 
 
 def _usable(repository: Repository, name: str | None, observer: Observer) -> str | None:
     """No fault of an earlier backup may stop this one."""
     found = name and repository.snapshots(name, on_damage=lambda it: observer.warning(str(it)))
     return name if found else None
+
+
+def _ids_of(repository: Repository, place: Place) -> list[str]:
+    """Also of its snapshot if that is unreadable or lost, since either stops every prune."""
+    damage: list[DamageError] = []
+    ids = [each.id for each in repository.snapshots(place.name, on_damage=damage.append)]
+    own = place.snapshot
+    if own is None or own in ids:
+        return ids
+    is_ours = any(own in str(each) for each in damage) or _is_missing(repository, own)
+    return [*ids, own] if is_ours else ids  # an altered record may name another backup's
+
+
+def _is_missing(repository: Repository, snapshot: str) -> bool:
+    try:
+        repository.find(snapshot)
+    except (NoSnapshotError, DamageError) as error:
+        return isinstance(error, NoSnapshotError)
+    return False
 
 
 def _find(repository: Repository, place: Place) -> Snapshot:
