@@ -142,8 +142,9 @@ class Csi(Controller):
         )
         if "cut" in self.held or metadata["uid"] in self._handles:
             return
-        claim = self.seen(CLAIM, name, metadata["namespace"])
-        volume = self.seen(VOLUME, dig(claim, "spec.volumeName"))
+        # Asked for, since a watch that lags would have it refuse a PVC that is bound.
+        bound_to = dig(self.api.get(CLAIM, name, metadata["namespace"]), "spec.volumeName")
+        volume = bound_to and self.api.get(VOLUME, bound_to)
         class_name = snapshot["spec"].get("volumeSnapshotClassName", "rbd")
         snapshot_class = self.api.get("VolumeSnapshotClass", class_name)
         if self.snapshot_error or not (volume and snapshot_class):
