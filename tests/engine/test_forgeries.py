@@ -6,8 +6,10 @@ import dataclasses
 import msgspec
 import pytest
 
-from blockhaul import DamageError
+from blockhaul import DamageError, Keep
+from blockhaul.repository.index_files import list_index
 from blockhaul.repository.leases import LeaseRecord
+from blockhaul.repository.prunes import look
 from blockhaul.repository.snapshots import Fence, SnapshotKey, SnapshotRecord
 from tests.support.rig import BLOCK
 from tests.support.volumes import SparseVolume, noise
@@ -53,3 +55,63 @@ def test_an_object_with_the_id_of_a_running_backup_does_not_pass_for_its_snapsho
     rig.backup(VOLUME)
     rig.repo.prune(grace=0)
     assert rig.restored("disk") == VOLUME.content()
+
+
+def forge(rig, record, id_, time=1):
+    """Under the name `forged`. Returns the object's name."""
+    key = SnapshotKey(rig.inside().name_tag("forged"), time, 0, id_)
+    rig.inside().write_record(key.object_name, record)
+    return key.object_name
+
+
+@pytest.mark.parametrize("partial", [False, True], ids=["keep-rule", "abandon"])
+def test_forgetting_a_forgery_does_not_drop_the_snapshot_whose_id_it_took(rig, partial):
+    snapshot = rig.backup(VOLUME).snapshot
+    name = forge(rig, msgspec.structs.replace(EMPTY, partial=partial), snapshot.id)
+    forge(rig, EMPTY, "1" * 32, time=2)
+    if partial:
+        rig.repo.abandon("forged")
+    else:
+        rig.repo.forget_by_rules(Keep(last=1), names="forged")
+    assert any(name in warning for warning in rig.repo.prune(grace=0).warnings)
+    rig.memory.delete(name)
+    rig.repo.undo_forget([snapshot.id])
+    assert rig.restored(snapshot) == VOLUME.content()
+
+
+def test_forgetting_a_forgery_does_not_drop_the_running_backup_whose_id_it_took(rig):
+    forged = []
+
+    def forge_forget_and_prune(name):
+        forged.append(forge(rig, EMPTY, name[-32:]))
+        rig.repo.forget([name[-32:]])
+        rig.repo.prune(grace=0)
+
+    rig.store.once("before", "put", "snapshots/", forge_forget_and_prune)
+    snapshot = rig.backup(VOLUME).snapshot
+    rig.repo.prune(grace=0)
+    rig.memory.delete(*forged)
+    rig.repo.undo_forget([snapshot.id])
+    assert rig.restored(snapshot) == VOLUME.content()
+
+
+def test_an_id_that_two_objects_have_is_explained(rig):
+    snapshot = rig.backup(VOLUME).snapshot
+    name = forge(rig, EMPTY, snapshot.id)
+    with pytest.raises(DamageError, match=f"forged.*{name}"):
+        rig.repo.forget([snapshot.id])
+
+
+def test_a_packs_name_in_the_other_area_does_not_make_the_pack_seem_dead(rig):
+    rig.backup(VOLUME)
+    [name] = rig.memory.names("data/")
+    rig.memory.put(name.replace("data/", "meta/"), b"forged")
+    rig.repo.prune(grace=0)
+    assert [file.count for file, _ in list_index(rig.inside())] == [8]
+
+
+def test_a_forged_prune_number_does_not_have_repair_use_up_the_numbers(rig):
+    rig.memory.put(f"leases/9999999997/{'0' * 32}", b"forged")
+    with pytest.raises(DamageError, match="forged"):
+        rig.repo.repair()
+    assert look(rig.inside()).number == 0

@@ -283,6 +283,8 @@ def _by_ids(repo: Repo, ids: Sequence[str]) -> list[Entry | None]:
         for prefix in prefixes(entry.key):
             fitting[prefix].append(entry)
     for prefix, found in fitting.items():
+        if twins := stored.twins_among(entry.key for entry in found):
+            raise DamageError(stored.describe_twins(next(iter(twins.values()))))
         if len(found) > 1:
             raise NoSnapshotError(
                 f"{len(found)} snapshots start with {prefix}; give more of the id"

@@ -117,6 +117,24 @@ def key_named(name: str) -> SnapshotKey | None:
     return None
 
 
+def twins_among(keys: Iterable[SnapshotKey]) -> dict[str, list[SnapshotKey]]:
+    """The ids that several objects have. Only a forger does that, and marks cannot part them."""
+    first: dict[str, SnapshotKey] = {}
+    twins: dict[str, list[SnapshotKey]] = {}
+    for key in keys:
+        if (other := first.setdefault(key.id, key)) != key:
+            twins.setdefault(key.id, [other]).append(key)
+    return twins
+
+
+def describe_twins(keys: list[SnapshotKey]) -> str:
+    names = " and ".join(key.object_name for key in keys[:2])
+    return (
+        f"{len(keys)} objects have the id {keys[0].id}, so all but one are forged ({names}); "
+        "delete the false from the store, and undo any forget of that id"
+    )
+
+
 def read_snapshot(repo: Repo, key: SnapshotKey) -> StoredSnapshot | None:
     """None for a fence, a checkpoint, or one that is gone. It may still not count."""
     found = read_stored(repo, key)

@@ -12,7 +12,14 @@ from blockhaul.repository.packs import generations_in, most_table_size
 from blockhaul.repository.prunes import Live, Look, Plan, PlannedPack, look
 from blockhaul.repository.reach import Reach, Used
 from blockhaul.repository.repo import Repo
-from blockhaul.repository.snapshots import Member, SnapshotKey, dated_keys, read_stored
+from blockhaul.repository.snapshots import (
+    Member,
+    SnapshotKey,
+    dated_keys,
+    describe_twins,
+    read_stored,
+    twins_among,
+)
 from blockhaul.runtime.buffers import MIB
 from blockhaul.runtime.errors import DamageError
 from blockhaul.runtime.pool import Pool
@@ -45,6 +52,9 @@ def draft_plan(repo: Repo, earlier: Look, options: PruneOptions, now: float) -> 
     keys = [key for key in listed if current.counts(key.id, key.number)]
     forgotten_by = cutoff(now, options.grace)
     forgotten = {id_: mark.time for id_, mark in marks.items() if mark.state == "forgotten"}
+    for id_, twins in twins_among(listed).items():
+        forgotten.pop(id_, None)
+        repo.job.warn(f"{describe_twins(twins)}. Until then, a prune keeps them all")
     drop = {key.id for key in keys if key.id in forgotten and forgotten[key.id] <= forgotten_by}
     in_grace = [key for key in keys if key.id in forgotten and key.id not in drop]
 
@@ -161,6 +171,8 @@ def _choose_packs(
     for area, listed in packs.items():
         for pack, generations in listed.items():
             used = reach.packs[area].get(pack)
+            if used is None and any(pack in others for others in reach.packs.values()):
+                continue  # forged. To plan it would take the real one's locks and index entries
             if used is None or len(generations) > 1:
                 add(area, pack)
             if used and (waste := waste_of(generations[-1][1], used.ordinals, used.size)):

@@ -33,6 +33,7 @@ from blockhaul.runtime.job import Requests
 from blockhaul.stores.probe import probe, store_time
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
+_MOST_PRUNES = 10**9  # to follow a forged number much higher would leave none for later prunes
 _MOST_STARTS = 10
 
 
@@ -112,6 +113,11 @@ def supersede_records(repo: Repo) -> None:
     """Where the newest records are unreadable or lost, write later ones that drop nothing."""
     run = _Prune(repo, PruneOptions(wait=True))
     if highest := lost_prune(repo):
+        if highest > _MOST_PRUNES:
+            raise DamageError(
+                f"no repository has had {highest} prunes, so the objects under snapshots/, leases/ "
+                "and index/ with that number in their names are forged; delete them from the store"
+            )
         # A lost prune may have swept under the next number, and left no object that carries it.
         # Past that, no verdict comes before this plan, and no index file from before is used.
         run.record(highest + 2, "plan", Plan())
@@ -218,8 +224,9 @@ class _Prune:
 
     def reach_verdict(self, current: Look, reach: Reach | None) -> bool:
         repo, number, pause = self._repo, current.number, _FIRST_PAUSE
+        silence, committed = self._options.silence, set[str]()
         while current.verdict_number < number:
-            self._waiting, damage = end_leases(repo, current, self._now(), self._options.silence)
+            self._waiting, damage = end_leases(repo, current, self._now(), silence, committed)
             if not self._waiting:
                 verdict, damage = judge(repo, current, reach, damage or current.damage)
                 if self.record(number, "verdict", verdict):

@@ -1,7 +1,5 @@
 """Step 3: which snapshots stay, now that no backup from before the plan can add one."""
 
-from collections import Counter
-
 from blockhaul.engine.prune.losses import describe_lost, lost_between, refusal_of
 from blockhaul.engine.prune.plan import mark_snapshots
 from blockhaul.repository.map_reader import NodeReader
@@ -9,7 +7,7 @@ from blockhaul.repository.marks import Mark, list_marks, read_marks
 from blockhaul.repository.prunes import Live, Look, Plan, Verdict, look
 from blockhaul.repository.reach import Reach, Used
 from blockhaul.repository.repo import Repo
-from blockhaul.repository.snapshots import SnapshotKey, read_snapshot, snapshot_keys
+from blockhaul.repository.snapshots import SnapshotKey, read_snapshot, snapshot_keys, twins_among
 from blockhaul.runtime.errors import DamageError
 from blockhaul.runtime.pool import Pool
 
@@ -28,15 +26,13 @@ def judge(
     current = look(repo, planned)
     lost = lost_between(planned, marks, {key.id for key in everything}, current)
     keys = [key for key in listed if current.counts(key.id, key.number)]
-
-    # Only a forger gives two objects one id. What the plan saw of it may be the forgery.
-    twins = {id_ for id_, count in Counter(key.id for key in everything).items() if count > 1}
+    twins = twins_among(everything)  # what the plan saw of one, or a rule forgot, may be forged
 
     def goes(snapshot: str) -> bool:
         mark = marks.get(snapshot, Mark())
         is_forgotten = mark.state == "forgotten" and mark.time <= plan.forgotten_by
-        is_spent = snapshot in plan.checkpoints and snapshot not in twins
-        return is_spent or (snapshot in plan.drop and is_forgotten)
+        is_given_up = snapshot in plan.checkpoints or (snapshot in plan.drop and is_forgotten)
+        return is_given_up and snapshot not in twins
 
     if not (damage := damage or current.damage or refusal_of(describe_lost(lost))):
         reach = reach or _marked_by(repo, plan)

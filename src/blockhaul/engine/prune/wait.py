@@ -26,11 +26,12 @@ class RunningBackup:
 
 
 def end_leases(
-    repo: Repo, planned: Look, now: float, silence: float
+    repo: Repo, planned: Look, now: float, silence: float, committed: set[str]
 ) -> tuple[list[RunningBackup], DamageError | None]:
     """Fence the dead backups that the open plan waits for. Returns the others.
 
-    With the error, a lease is unreadable, so its backup could not be fenced.
+    With the error, a lease is unreadable, so its backup could not be fenced. `committed` is
+    filled with the leases that have ended, so that a prune that waits reads each only once.
     """
     number = planned.number
     # Where prune records were lost, backups have run under whatever number was left.
@@ -39,7 +40,8 @@ def end_leases(
     last_seen = {each.id: each.time for each in listed}
     # A fence in the place of a snapshot that was committed and is lost would hide the loss.
     keys = list(snapshot_keys(repo))
-    ended = planned.named().union(key.id for key in keys) - _impersonated(repo, listed, keys)
+    ended = planned.named().union(key.id for key in keys)
+    ended -= _impersonated(repo, listed, keys, committed)
     running, damage = [], None
     for lease in (each for each in listed if not each.is_beat and each.id not in ended):
         try:
@@ -58,17 +60,23 @@ def end_leases(
     return running, damage
 
 
-def _impersonated(repo: Repo, leases: list[LeaseObject], keys: list[SnapshotKey]) -> set[str]:
+def _impersonated(
+    repo: Repo, leases: list[LeaseObject], keys: list[SnapshotKey], committed: set[str]
+) -> set[str]:
     """The backups that still run, although someone has put another object with their id."""
     ids, names = {key.id for key in keys}, {key.object_name for key in keys}
 
     def is_running(lease: LeaseObject) -> bool:
         try:
-            return read_lease(repo, lease).snapshot not in names
+            if read_lease(repo, lease).snapshot not in names:
+                return True
+            committed.add(lease.name)
         except (ObjectMissingError, DamageError):
-            return False
+            pass
+        return False
 
-    seem_ended = [each for each in leases if not each.is_beat and each.id in ids]
+    unsure = (each for each in leases if not each.is_beat and each.name not in committed)
+    seem_ended = [each for each in unsure if each.id in ids]
     with Pool(repo.job, repo.job.budget.fetchers, "leases") as pool:
         answers = list(pool.map(is_running, seem_ended))
     return {lease.id for lease, answer in zip(seem_ended, answers, strict=True) if answer}
