@@ -2,18 +2,21 @@
 
 import asyncio
 import contextlib
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from blockhaul.gateway.admission import Admission
+from blockhaul.gateway.connections import Connections
 from blockhaul.gateway.ledger import Ledger
 from blockhaul.gateway.refusals import S3Error
 from blockhaul.gateway.tenants import Tenant
 from blockhaul.runtime.buffers import KIB, MIB
 from tests.gateway import wire
 from tests.gateway.conftest import TENANTS
-from tests.support.gateway import run_gateway, wait_until
+from tests.support.gateway import Reply, run_gateway, wait_until
 
 pytestmark = pytest.mark.xdist_group("gateway")
 
@@ -99,6 +102,26 @@ def test_no_tenant_takes_all_buffers_and_the_one_that_holds_least_goes_first(adm
     asyncio.run(scene())
 
 
+def test_clients_that_wait_are_accepted_in_one_turn_of_the_loop_up_to_the_limit(monkeypatch):
+    async def connect(self, client, context):
+        with client:
+            await asyncio.Event().wait()
+
+    async def scene():
+        connections = Connections(None, limit=8, timeout=60)
+        accepting = asyncio.create_task(connections.accept(listener))
+        await asyncio.sleep(0)
+        assert connections.count == 8
+        accepting.cancel()
+
+    monkeypatch.setattr(Connections, "_connect", connect)
+    with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as stack:
+        listener.setblocking(False)
+        for _ in range(12):
+            stack.enter_context(socket.create_connection(listener.getsockname()))
+        asyncio.run(scene())
+
+
 @pytest.fixture(scope="module")
 def impatient(tmp_path_factory):
     flags = ("--client-timeout", "2s", "--max-connections", 8)
@@ -171,3 +194,25 @@ def test_handshakes_that_never_end_make_way(tmp_path):
         silent = [stack.enter_context(wire.connect(gateway, tls=False)) for _ in range(8)]
         assert gateway.request("HEAD", "/backups").status == 200
         assert wire.bytes_until_closed(silent[0]) == 0
+
+
+@pytest.mark.slow
+def test_a_tls_connection_keeps_little_of_what_it_carried(tmp_path):
+    def carry(connection):
+        for method, body in (("PUT", bytes(2 * MIB)), ("GET", None)):
+            connection.request(method, "/backups/a", body, gateway.sign(method, "/backups/a"))
+            assert Reply.of(connection).status == 200
+
+    def memory_after(count):
+        for _ in range(count):
+            carry(stack.enter_context(contextlib.closing(gateway.connect())))
+        return psutil.Process(gateway.process.pid).memory_info().rss
+
+    flags = ("--client-timeout", "10m")
+    with run_gateway(tmp_path, *flags, tls=True) as gateway, contextlib.ExitStack() as stack:
+        before = memory_after(8)
+        assert (memory_after(32) - before) / 32 < 512 * KIB
+        with wire.connect(gateway, tls=False) as plain:
+            plain.sendall(b"GET / HTTP/1.1\r\n\r\n")
+            wire.bytes_until_closed(plain)
+    assert "Traceback" not in gateway.messages

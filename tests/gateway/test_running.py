@@ -15,8 +15,9 @@ import pytest
 from blockhaul import Repository
 from blockhaul.cli.main import main
 from blockhaul.gateway.setup import open_backend
+from blockhaul.gateway.threads import REQUEST_THREADS
 from blockhaul.runtime.buffers import MIB
-from blockhaul.runtime.errors import ObjectExistsError
+from blockhaul.runtime.errors import ObjectExistsError, TransientStoreError
 from tests.gateway import wire
 from tests.gateway.conftest import TENANTS
 from tests.support.balancer import Balancer
@@ -41,6 +42,7 @@ pytestmark = pytest.mark.xdist_group("gateway")
         (". --bucket A", "--bucket takes"),
         (". --processes 0", "--processes takes"),
         (". --memory 1K", "--memory takes"),
+        (". --memory 1000000T", "lower --memory"),
         (". --access-log absent/log", "cannot write the access log"),
         (". --rdma-transport carrier-pigeon", "no RDMA transport"),
         (". --tenants absent.toml", "cannot read absent.toml"),
@@ -154,6 +156,48 @@ def test_an_empty_mount_point_is_an_outage_and_not_an_empty_store(tmp_path):
         (tmp_path / "away").replace(gateway.store)
         assert gateway.request("GET", "/backups/a").body == b"x"
         wait_until(lambda: gateway.send("GET", "/-/ready").status == 200)
+
+
+def test_a_listing_that_the_directory_left_midway_does_not_pass_for_whole(tmp_path):
+    for name in ("store/a/1", "store/b/2"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    listing = open_backend(tmp_path / "store").objects("", "")
+    assert next(listing).key == "a/1"
+    (tmp_path / "store").rename(tmp_path / "away")
+    with pytest.raises(TransientStoreError):
+        list(listing)
+
+
+def test_deleting_the_last_object_leaves_the_store(tmp_path):
+    (store := tmp_path / "snapshots/store").mkdir(parents=True)
+    (store / "a").touch()
+    open_backend(store).remove("a")
+    assert list(store.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_metrics_and_reloads_go_on_while_the_store_hangs(minio, s3_location, tmp_path):
+    held, release = [], threading.Event()
+
+    def hang(request):
+        held.append(request)
+        release.wait(120)
+
+    with S3Proxy(minio.endpoint) as proxy, contextlib.ExitStack() as stack:
+        settings = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+        settings["AWS_ENDPOINT_URL"] = proxy.endpoint
+        gateway = stack.enter_context(
+            run_gateway(tmp_path, store=s3_location, tenants=TENANTS, environment=settings)
+        )
+        stack.callback(release.set)
+        proxy.hook = hang
+        for _ in range(2 * REQUEST_THREADS):
+            stack.enter_context(wire.begin(gateway, "GET", "/backups/alice/a", {}))
+        wait_until(lambda: held)
+        write_tenants(gateway.tenants_file, {})
+        wait_until(lambda: "read the tenants again" in gateway.messages)
+        assert gateway.metric("requests_total") == 0
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from blockhaul.gateway.ledger import Ledger
 from blockhaul.gateway.refusals import S3Error
 from blockhaul.gateway.tenants import Tenant
 from blockhaul.runtime.buffers import KIB, allocate, part_of
+from blockhaul.runtime.errors import UsageError
 from blockhaul.runtime.units import size_text
 
 SMALL = 64 * KIB
@@ -44,9 +45,12 @@ class Admission:
         self._ledger = ledger
         self._most_waiting = most_waiting
         self._patience = patience
+        self.capacity = memory // _GRAIN * _GRAIN
+        try:
+            self._region = allocate(self.capacity)
+        except (OSError, OverflowError):
+            raise UsageError(f"cannot have {size_text(memory)} here; lower --memory") from None
         self._taken = bytearray(memory // _GRAIN)
-        self.capacity = len(self._taken) * _GRAIN
-        self._region = allocate(self.capacity)
         self._held: Counter[str] = Counter()
         self._waiting: Counter[str] = Counter()
         self._queue: list[_Waiter] = []
@@ -78,14 +82,6 @@ class Admission:
             with self._counted(tenant):
                 await asyncio.sleep(wait)
 
-    @contextlib.asynccontextmanager
-    async def buffer(self, tenant: Tenant, size: int) -> AsyncIterator[memoryview]:
-        buffer, give_back = await self.borrow(tenant, size)
-        try:
-            yield buffer
-        finally:
-            give_back()
-
     async def borrow(self, tenant: Tenant, size: int) -> Loan:
         """The buffer may hold another tenant's bytes, so none of it is sent before it is filled."""
         if size > self.capacity:
@@ -112,9 +108,12 @@ class Admission:
         """A small one needs no turn: there is at most one for each connection."""
         if size <= SMALL:
             yield memoryview(bytearray(size))
-        else:
-            async with self.buffer(tenant, size) as buffer:
-                yield buffer
+            return
+        buffer, give_back = await self.borrow(tenant, size)
+        try:
+            yield buffer
+        finally:
+            give_back()
 
     def _may_wait(self, tenant: Tenant) -> bool:
         most = self._most_waiting

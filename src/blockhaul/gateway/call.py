@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from blockhaul.gateway import tls
 from blockhaul.gateway.refusals import S3Error
 from blockhaul.runtime.buffers import KIB
 
@@ -89,10 +90,11 @@ class Call:
             await self.response.prepare(self._request)
 
     async def send(self, data: memoryview) -> None:
-        for start in range(0, len(data), _SENT_AT_ONCE):
+        step = tls.PIECE_SIZE if self._request.secure else _SENT_AT_ONCE
+        for start in range(0, len(data), step):
             async with self._sending():
                 # A copy, since the transport keeps what it could not send, and buffers are reused.
-                await self.response.write(bytes(data[start : start + _SENT_AT_ONCE]))
+                await self.response.write(bytes(data[start : start + step]))
 
     async def end(self) -> None:
         async with self._sending():

@@ -14,6 +14,7 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
+from blockhaul.gateway import tls
 from blockhaul.runtime.buffers import KIB
 
 _Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
@@ -56,6 +57,7 @@ class Connections(web.Server):
 
     def connection_made(self, handler: _Connection, transport: asyncio.Transport) -> None:
         super().connection_made(handler, transport)
+        tls.limit_queues(transport)
         self._open[handler], self._idle_since[handler] = transport, time.monotonic()
 
     def connection_lost(self, handler: _Connection, exc: BaseException | None = None) -> None:
@@ -64,18 +66,17 @@ class Connections(web.Server):
         self._idle_since.pop(handler, None)
 
     async def accept(
-        self, listener: socket.socket, tls: Callable[[], ssl.SSLContext | None] = lambda: None
+        self, listener: socket.socket, context: Callable[[], ssl.SSLContext | None] = lambda: None
     ) -> None:
-        loop = asyncio.get_running_loop()
         while True:
             while self.count >= self._limit and not self._make_way():
                 await asyncio.sleep(_TICK / 10)
             try:
-                client, _ = await loop.sock_accept(listener)
+                client = await _next_client(listener)
             except OSError:  # the client has left, or descriptors have run out
                 await asyncio.sleep(_TICK)
                 continue
-            task = asyncio.create_task(self._connect(client, tls()))
+            task = asyncio.create_task(self._connect(client, context()))
             self._handshakes[task] = time.monotonic()
             task.add_done_callback(self._handshakes.pop)
 
@@ -99,15 +100,15 @@ class Connections(web.Server):
             return False
         return bool(self._drop_idle(_IDLE_ENOUGH, most=1))
 
-    async def _connect(self, client: socket.socket, tls: ssl.SSLContext | None) -> None:
-        patience = self._timeout if tls else None
+    async def _connect(self, client: socket.socket, context: ssl.SSLContext | None) -> None:
         with contextlib.suppress(OSError):
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT)
         try:
-            await asyncio.get_running_loop().connect_accepted_socket(
-                self, client, ssl=tls, ssl_handshake_timeout=patience
-            )
+            if context:
+                await tls.accept(client, self(), context, self._timeout)
+            else:
+                await asyncio.get_running_loop().connect_accepted_socket(self, client)
         except OSError:
             client.close()
 
@@ -132,3 +133,13 @@ class Connections(web.Server):
             self._open.pop(connection).abort()
             dropped += 1
         return dropped
+
+
+async def _next_client(listener: socket.socket) -> socket.socket:
+    """One that waits is taken at once: under load, a turn of the loop for each is far too slow."""
+    try:
+        client, _ = listener.accept()
+    except BlockingIOError:
+        client, _ = await asyncio.get_running_loop().sock_accept(listener)
+    client.setblocking(False)
+    return client

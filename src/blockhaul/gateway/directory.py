@@ -53,10 +53,11 @@ class DirectoryBackend(Backend, DirectoryStore):
         return _FileUpload(self, key)
 
     def download(self, key: str, wanted: Range | None) -> Download:
-        with self.explained("read", key), contextlib.ExitStack() as stack:
-            file = DiskFile(self._open(key))
-            stack.callback(file.close)
-            found = self._regular(key, os.fstat(file.fd))
+        with contextlib.ExitStack() as stack:
+            with self.explained("read", key):
+                file = DiskFile(self._open(key))
+                stack.callback(file.close)
+                found = self._regular(key, os.fstat(file.fd))
             span = wanted.within(found.size) if wanted else range(found.size)
             position = span.start
 
@@ -80,7 +81,7 @@ class DirectoryBackend(Backend, DirectoryStore):
         path = self._root / key
         with self.explained("delete", key), contextlib.suppress(*_ABSENT, IsADirectoryError):
             path.unlink()
-            if _is_passing(path):
+            if _is_passing(key):
                 with contextlib.suppress(OSError):  # it is not empty
                     path.parent.rmdir()
                     path = path.parent
@@ -93,15 +94,21 @@ class DirectoryBackend(Backend, DirectoryStore):
 
     @contextlib.contextmanager
     def explained(self, verb: str, key: str) -> Iterator[None]:
+        """Checked again at the end, since what seemed absent may have gone with the directory."""
         self.check()
-        with self._explained(verb, key):
-            yield
+        try:
+            with self._explained(verb, key):
+                yield
+        except ObjectMissingError:
+            self.check()
+            raise
+        self.check()
 
     def make_room_for(self, key: str, *, afresh: bool) -> Path:
         path = self._root / key
         if afresh or len(self._durable_directories) > _MOST_REMEMBERED:
             self._durable_directories.clear()
-        if _is_passing(path):  # another process may have made it anew, and not synced it yet
+        if _is_passing(key):  # another process may have made it anew, and not synced it yet
             self._durable_directories.discard(path.parent)
         self._make_directory(path.parent)
         return path
@@ -186,8 +193,8 @@ class _FileUpload(Upload):
                 ) from None
 
 
-def _is_passing(path: Path) -> bool:
-    return path.parent.parent.name in _PASSING
+def _is_passing(key: str) -> bool:
+    return Path(key).parent.parent.name in _PASSING
 
 
 def _etag(status: os.stat_result) -> str:

@@ -97,11 +97,14 @@ class _Children:
             work(self._setup, process, lambda: _tell(to_parent, _READY), self._lifeline)
             status = 0
         except Exception as error:
-            _tell(to_parent, str(error).encode(errors="replace"))
+            if not _tell(to_parent, str(error).encode(errors="replace")):  # it had been serving
+                self._setup.say(f"warning: process {process} failed: {error!r}")
         finally:
             os._exit(status)
 
 
-def _tell(pipe: int, message: bytes) -> None:
+def _tell(pipe: int, message: bytes) -> bool:
     with contextlib.suppress(OSError):
         os.write(pipe, message)
+        return True
+    return False

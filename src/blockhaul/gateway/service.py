@@ -18,6 +18,7 @@ from blockhaul.gateway.setup import Setup, open_backend
 from blockhaul.gateway.siblings import OWN_METRICS, Siblings
 from blockhaul.gateway.signatures import authenticate
 from blockhaul.gateway.targets import Target
+from blockhaul.gateway.threads import aside
 from blockhaul.rdma.errors import RequestError
 from blockhaul.rdma.server import RdmaServer
 from blockhaul.rdma.wire import CANCEL_PATH, READY_PATH
@@ -87,7 +88,7 @@ class Service:
         others = await self._siblings.metrics()
         tenants = self._setup.tenants.value.by_access_key.values()
         quotas = [(t.name, t.quota, self._quotas.used(t)) for t in tenants if t.quota is not None]
-        page = await asyncio.to_thread(self.metrics.page, others, quotas)
+        page = await aside(lambda: self.metrics.page(others, quotas))
         return web.Response(body=page, headers={"content-type": "text/plain; version=0.0.4"})
 
     async def for_siblings(self, request: web.BaseRequest) -> web.StreamResponse:

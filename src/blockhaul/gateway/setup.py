@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import ipaddress
 import os
 import resource
 import socket
@@ -17,6 +16,7 @@ from blockhaul.gateway.ledger import Ledger
 from blockhaul.gateway.settings import Address, File, GatewaySettings
 from blockhaul.gateway.tenants import read_tenants
 from blockhaul.gateway.watched import Watched
+from blockhaul.runtime.addresses import address_text, is_loopback
 from blockhaul.runtime.errors import StoreError, UsageError
 from blockhaul.runtime.text import path_text
 from blockhaul.stores.location import DEFAULT_TIMEOUT, open_store
@@ -132,7 +132,7 @@ def _allow_files(connections: int) -> None:
 def _listen(address: Address, *, anywhere: bool = True) -> socket.socket:
     try:
         family, *_, resolved = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
-        if not (anywhere or ipaddress.ip_address(resolved[0]).is_loopback):
+        if not (anywhere or is_loopback(str(resolved[0]))):
             raise UsageError(
                 f"{resolved[0]} is not loopback, and without TLS a request can be altered or "
                 "replayed on its way; give --tls-cert and --tls-key, or --insecure"
@@ -151,5 +151,4 @@ def _listen(address: Address, *, anywhere: bool = True) -> socket.socket:
 
 
 def _url(scheme: str, listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+    return f"{scheme}://{address_text(listener.getsockname()[:2])}"

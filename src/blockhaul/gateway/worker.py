@@ -2,29 +2,29 @@
 
 import asyncio
 import contextlib
+import functools
 import signal
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import uvloop
 
 from blockhaul.gateway.connections import Connections
 from blockhaul.gateway.service import Service
 from blockhaul.gateway.setup import Setup
+from blockhaul.gateway.threads import aside, for_requests
 from blockhaul.rdma.server import RdmaServer
 from blockhaul.runtime.errors import UsageError
 from blockhaul.runtime.units import counted
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
-_THREADS = 64  # they wait for disks, the store and RDMA
 _OPERATORS_CONNECTIONS = 32
 _WATCH_INTERVAL = 0.5
 _LOG_INTERVAL = 0.2
 _SECONDS_TO_FLUSH = 2
 
 
-def work(setup: Setup, process: int, on_ready: Callable[[], None], parent: int | None) -> None:
+def work(setup: Setup, process: int, on_ready: Callable[[], object], parent: int | None) -> None:
     """`parent` is a pipe that closes when the process that started this one ends."""
     settings = setup.settings
     rdma = RdmaServer(
@@ -35,7 +35,7 @@ def work(setup: Setup, process: int, on_ready: Callable[[], None], parent: int |
     )
     # Not `asyncio.run`, which would wait at its end for threads that a dead store holds.
     loop = uvloop.new_event_loop()
-    loop.set_default_executor(ThreadPoolExecutor(_THREADS, "blockhaul-gateway"))
+    loop.set_default_executor(for_requests())
     try:
         if loop.run_until_complete(_Worker(setup, process).run(rdma, on_ready, parent)):
             rdma.close()
@@ -50,7 +50,9 @@ class _Worker:
         self._stop = asyncio.Event()
         self._reload = False
 
-    async def run(self, rdma: RdmaServer, on_ready: Callable[[], None], parent: int | None) -> bool:
+    async def run(
+        self, rdma: RdmaServer, on_ready: Callable[[], object], parent: int | None
+    ) -> bool:
         """Returns whether every request has ended."""
         setup, settings, loop = self._setup, self._setup.settings, asyncio.get_running_loop()
         service, timeout = Service(setup, self._process, rdma), settings.client_timeout
@@ -114,7 +116,10 @@ class _Worker:
             force, self._reload = self._reload, False
             for what, watched in (("tenants", setup.tenants), ("certificate", setup.tls)):
                 try:
-                    if await asyncio.to_thread(watched.refresh, force=force) and watched.value:
+                    if (
+                        await aside(functools.partial(watched.refresh, force=force))
+                        and watched.value
+                    ):
                         say(f"read the {what} again")
                 except UsageError as error:
                     say(f"warning: {error}. Until then, the gateway keeps what it had")
@@ -127,4 +132,4 @@ class _Worker:
 
     async def _flush_log(self) -> None:
         if self._setup.access_log.has_pending:
-            await asyncio.to_thread(self._setup.access_log.flush)
+            await aside(self._setup.access_log.flush)

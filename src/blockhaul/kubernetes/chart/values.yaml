@@ -63,7 +63,7 @@ gateway:
   tlsSecret: "" # a Secret of type kubernetes.io/tls, or else:
   insecure: false # plain HTTP
   bucket: backups
-  processes: 1 # give the pod 1Gi for each
+  processes: 1 # give the pod 640Mi for each, or 1Gi in front of S3
   service: {type: ClusterIP, port: 9000, annotations: {}}
   resources:
     requests: {cpu: 500m, memory: 512Mi}
