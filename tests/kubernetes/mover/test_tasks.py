@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from msgspec.structs import replace
 
 from blockhaul import (
     NoRepositoryError,
@@ -94,13 +95,17 @@ def test_one_wrong_target_stops_a_restore_before_any_is_written(run, device, tmp
     assert device.read_bytes() == bytes(64 * KIB)
 
 
+def as_listed(*snapshots):
+    return [replace(each, tags=[each.backup]) for each in snapshots]
+
+
 def test_a_backup_that_is_ordered_twice_is_stored_once(run, device):
     task = back_up(source_volume(device), tags=["backup=a", "schedule=s"])
     first, again = run(task), run(task)
     assert (again.snapshot, again.bytes_read) == (first.snapshot, 0)
     later = run(back_up(source_volume(device), tags=["backup=b", "schedule=s"]))
-    assert run(orders.List()).snapshots == [first.snapshot, later.snapshot]
-    assert run(orders.List(after="backup=a")).snapshots == [later.snapshot]
+    assert run(orders.List()).snapshots == as_listed(first.snapshot, later.snapshot)
+    assert run(orders.List(after="backup=a")).snapshots == as_listed(later.snapshot)
 
 
 def test_forgetting_keeps_to_its_tag_and_spares_what_is_pinned(run, location, device):
@@ -127,7 +132,7 @@ def test_forgetting_keeps_to_its_tag_and_spares_what_is_pinned(run, location, de
     ]:
         with pytest.raises(UsageError, match=cause):
             run(task)
-    assert run(orders.List()).snapshots == [stored[0], stored[3]]
+    assert run(orders.List()).snapshots == as_listed(stored[0], stored[3])
     assert run(orders.Prune()).bytes_freed == 0
     assert run(orders.Prune(grace=0)).bytes_freed >= 128 * KIB
 
