@@ -66,7 +66,7 @@ def assert_equal_copies(source, destination, result):
 def test_a_copy_keeps_all_that_describes_a_snapshot(rig, other, tmp_path, monkeypatch):
     volumes = {"a": SparseVolume.of(noise(3 * BLOCK + 5)), "b": SparseVolume(1 << 40, {99: b"x"})}
     source = PlainSource(volumes, "vm", {"vm.xml": b"<vm/>"})
-    monkeypatch.setattr("blockhaul.engine.backup.host_name", lambda: "far away")
+    monkeypatch.setattr("blockhaul.engine.instant.host_name", lambda: "far away")
     first = rig.backup(source, "vm", tags=["a", "b"], pre_command="true").snapshot
     monkeypatch.undo()
     rig.repo.pin(first)

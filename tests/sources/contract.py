@@ -149,6 +149,11 @@ def tracking(result):
 
 class SourceContract:
     rounds = 12
+    seeds = (1, 2)
+
+    def pytest_generate_tests(self, metafunc):
+        if "seed" in metafunc.fixturenames:
+            metafunc.parametrize("seed", self.seeds)
 
     @pytest.fixture
     def site(self, tmp_path):
@@ -160,7 +165,6 @@ class SourceContract:
         volume.write(noise(5 * MIB), MIB)
         return volume
 
-    @pytest.mark.parametrize("seed", [1, 2])
     def test_after_any_changes_and_failures_a_backup_equals_a_full_read(self, site, volume, seed):
         rng, tracked = random.Random(seed), 0
         for _ in range(self.rounds):
@@ -328,7 +332,6 @@ class SourceContract:
         volume.model = old
         assert tracking(site.backup(volume)) == "used"
 
-    @pytest.mark.parametrize("seed", [1, 2])
     def test_a_rollback_after_any_changes_is_exact(self, site, volume, seed):
         if not volume.disk.is_target:
             pytest.skip("it is no target")

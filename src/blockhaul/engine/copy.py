@@ -59,8 +59,8 @@ class CopyResult:
     """If the source's storage class needs thawing."""
     seconds: float
     requests: Requests
-    rdma: RdmaUse
     """To both repositories."""
+    rdma: RdmaUse
     warnings: tuple[str, ...]
 
     @property

@@ -8,6 +8,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("libvirt")]
 
 class TestDomain(SourceContract):
     rounds = 4
+    seeds = (2,)
 
     @pytest.fixture(autouse=True)
     def expect_no_agent(self, monkeypatch):

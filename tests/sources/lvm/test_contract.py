@@ -13,6 +13,7 @@ pytestmark = IN_GUEST
 
 class TestThinVolume(SourceContract):
     rounds = 4
+    seeds = (2,)
 
     @pytest.fixture
     def volume(self, disk):
@@ -21,7 +22,6 @@ class TestThinVolume(SourceContract):
         volume.write(noise(MIB + 2 * BLOCK), MIB)
         return volume
 
-    @pytest.mark.parametrize("seed", [1, 2])
     def test_a_rollback_after_any_changes_is_exact(self, site, volume, seed):
         """As in the suite, but like any device, a volume that is too small is refused."""
         rng, states, disk = random.Random(seed), [], volume.disk

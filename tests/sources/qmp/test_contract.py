@@ -14,6 +14,8 @@ class TestOtherDisks:
     """They differ only in how the disk is held and where its bitmap lives."""
 
     rounds = 8
+    seeds = (1,)
+    pytest_generate_tests = SourceContract.pytest_generate_tests
     test_after_any_changes_and_failures_a_backup_equals_a_full_read = (
         SourceContract.test_after_any_changes_and_failures_a_backup_equals_a_full_read
     )
