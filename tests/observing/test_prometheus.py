@@ -60,6 +60,7 @@ def promtool(*argv, **options):
 def test_the_rules_dashboard_and_manual_name_only_metrics_that_are_emitted(cli):
     cli("backup", "disk", "--metrics-file", "b.prom")
     emitted = {sample.name for sample in Exposed("b.prom").samples}
+    emitted.add("blockhaul_rdma_bytes_total")  # only once a transport is used, as in tests/rdma
     for path in RULES, DASHBOARD, DEPLOY.parent / "docs" / "metrics.md":
         used = set(re.findall(r"\bblockhaul_\w+\b", path.read_text()))
         assert used
