@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 
 from blockhaul.api import UsageError
-from blockhaul.cli.output import say
+from blockhaul.cli.output import say, warn
 from blockhaul.cli.statuses import DONE, FAILED
 
 _FLAGS = ("metrics_listen", "metrics_file", "trace")
@@ -31,7 +31,7 @@ def observed(arguments: Namespace, command: Callable[[Namespace], int]) -> int:
     with contextlib.ExitStack() as stack:
         metrics.command(name, profile, "start")
         if path is not None:
-            stack.enter_context(metrics.textfile(path, warn=_warn))
+            stack.enter_context(metrics.textfile(path, warn=warn))
         try:
             if listen is not None:
                 address = parse_address(listen)
@@ -39,7 +39,7 @@ def observed(arguments: Namespace, command: Callable[[Namespace], int]) -> int:
                 if address[1] == 0:
                     say(f"serving metrics on port {port} of {address[0]}")
             if trace is not None:
-                arguments.meters.append(stack.enter_context(Trace(trace, warn=_warn)))
+                arguments.meters.append(stack.enter_context(Trace(trace, warn=warn)))
             status = command(arguments)
             event = "success" if status == DONE else event
             return status
@@ -59,7 +59,7 @@ def recording_failure(arguments: Namespace) -> Iterator[None]:
         try:
             observed(only_the_file, lambda _: FAILED)
         except UsageError as error:  # it must not hide the first
-            _warn(str(error))
+            warn(str(error))
         raise
 
 
@@ -81,7 +81,3 @@ def parse_address(text: str, option: str = "--metrics-listen") -> tuple[str, int
             f"and not {text!r:.80}"
         )
     return match[1] or match[2] or "127.0.0.1", int(match[3])
-
-
-def _warn(message: str) -> None:
-    say(f"warning: {message}")

@@ -19,6 +19,10 @@ def say(message: str) -> None:
             sys.stderr.flush()
 
 
+def warn(message: str) -> None:
+    say(f"warning: {message}")
+
+
 def print_lines(*lines: str) -> None:
     _print("".join(printable(line) + "\n" for line in lines))
 

@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from blockhaul.api import KeyFile, Password, Secret, UsageError
 from blockhaul.api.passwords import password_from_command, password_from_file
-from blockhaul.cli.output import say
+from blockhaul.cli.output import say, warn
 
 
 def names_secret(arguments: Namespace, prefix: str = "") -> bool:
@@ -28,9 +28,9 @@ def get_secret(arguments: Namespace, *, prefix: str = "", creating: bool = False
             return key
         return KeyFile(path)
     if (path := _option(arguments, f"{prefix}password-file")) is not None:
-        return password_from_file(path, _warn, creating=creating)
+        return password_from_file(path, warn, creating=creating)
     if (command := _option(arguments, f"{prefix}password-command")) is not None:
-        return password_from_command(command, _warn, creating=creating)
+        return password_from_command(command, warn, creating=creating)
     if variable in os.environ:
         return Password(os.environ[variable])
     if not (sys.stdin and sys.stdin.isatty()):
@@ -44,10 +44,6 @@ def get_secret(arguments: Namespace, *, prefix: str = "", creating: bool = False
 def _option(arguments: Namespace, name: str) -> str | None:
     value: str | None = getattr(arguments, name.replace("-", "_"))
     return value
-
-
-def _warn(message: str) -> None:
-    say(f"warning: {message}")
 
 
 def _prompt(creating: bool) -> Password:

@@ -13,7 +13,7 @@ import platformdirs
 from blockhaul.api import UsageError
 from blockhaul.api.passwords import password_from_file
 from blockhaul.cli.observing import parse_address
-from blockhaul.cli.output import print_lines, printable, say
+from blockhaul.cli.output import print_lines, printable, say, warn
 from blockhaul.cli.statuses import DONE
 from blockhaul.fleet.hub.settings import Settings
 from blockhaul.runtime.addresses import is_loopback
@@ -38,7 +38,7 @@ def hub(arguments: Namespace) -> int:
 
     def announce(url: str, token: str | None) -> None:
         if not (settings.tls or is_loopback(settings.host)):
-            _warn("tokens cross the network in the clear; give --tls-cert, or put TLS in front")
+            warn("tokens cross the network in the clear; give --tls-cert, or put TLS in front")
         if arguments.json:
             print_lines(json.dumps({"url": url, "token": token}))
             return
@@ -87,7 +87,7 @@ def _settings(arguments: Namespace) -> Settings:
 
 
 def _secret(path: str | None) -> str | None:
-    return password_from_file(path, _warn).typed if path else None
+    return password_from_file(path, warn).typed if path else None
 
 
 def _log_to_stderr() -> None:
@@ -100,7 +100,3 @@ def _log_to_stderr() -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     # Its tracebacks of malformed requests would quote their headers, tokens among them.
     logging.getLogger("aiohttp.server").disabled = True
-
-
-def _warn(message: str) -> None:
-    say(f"warning: {message}")

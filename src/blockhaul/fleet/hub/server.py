@@ -27,6 +27,7 @@ from blockhaul.fleet.hub.tls import Certificate
 from blockhaul.fleet.hub.upkeep import Upkeep
 from blockhaul.fleet.hub.workflows import Workflows
 from blockhaul.fleet.protocol import MOST_BODY_BYTES
+from blockhaul.runtime.addresses import address_text
 from blockhaul.runtime.errors import BlockhaulError, UsageError
 
 _BACKLOG = 4096
@@ -160,4 +161,4 @@ def _url(listener: socket.socket, secure: bool) -> str:
     host, port = listener.getsockname()[:2]
     if host in ("0.0.0.0", "::"):
         host = socket.gethostname()
-    return f"{'https' if secure else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    return f"{'https' if secure else 'http'}://{address_text((host, port))}"
