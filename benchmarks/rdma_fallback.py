@@ -115,7 +115,9 @@ def force_probes(folder: Path, disk: Path) -> None:
     run(blockhaul(folder, "forced", "init"))
     run(blockhaul(folder, "forced", "backup", disk, *_FORCED))
     run(blockhaul(folder, "forced", "verify", "--read-data", *_FORCED))
-    with contextlib.closing(open_store(f"{_PLACE}/forced", rdma=Rdma("auto", "ofi-tcp"))) as store:
+    with contextlib.closing(
+        open_store(f"{_PLACE}/forced", rdma=Rdma("auto", transport="ofi-tcp"))
+    ) as store:
         store.put("object", data := os.urandom(MIB), if_absent=True)
         found = list(store.list(""))
         if [each for each in found if not each.size] or store.get("object") != data:

@@ -116,7 +116,7 @@ def report_all(options: argparse.Namespace, names: tuple[str, ...]) -> None:
     scheme = os.environ.get("AWS_ENDPOINT_URL", "https").partition(":")[0]
     report(scheme.upper(), Rdma("off"), options)
     for name in names:
-        report(name, Rdma("require", name, options.rdma_address), options)
+        report(name, Rdma("require", transport=name, address=options.rdma_address), options)
 
 
 def runs_here(name: str) -> bool:
@@ -132,7 +132,7 @@ def runs_here(name: str) -> bool:
 def own_gateway(options: argparse.Namespace, names: tuple[str, ...], tls: bool) -> Iterator[None]:
     flags = [f"--rdma-transport={name}" for name in names]
     if names and options.rdma_address:
-        flags += ["--rdma-peers", options.rdma_address]
+        flags += ["--rdma-peer", options.rdma_address]
     with (
         fresh_directory(options.work / "blockhaul-transports") as folder,
         run_gateway(folder, *flags, "--access-log", folder / "log", tls=tls) as gateway,

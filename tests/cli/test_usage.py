@@ -33,9 +33,11 @@ def test_limits_reach_the_repository(bare, monkeypatch):
     monkeypatch.setattr(Repository, "open", opening := MagicMock())
     bare("verify", *REPO, "--timeout", "5s", "--retry-for", "2m", "--cpus", "3", "--memory", "1G")
     opening.assert_called_once_with(
-        "repo", ANY, observer=ANY, timeout=5, retry=RetryPolicy(120, 120)
+        "repo", ANY, observer=ANY, timeout=5, retry=RetryPolicy(faults=120, throttling=120)
     )
-    assert opening.return_value.verify.call_args.kwargs["budget"] == Budget(3, 1024 * MIB)
+    assert opening.return_value.verify.call_args.kwargs["budget"] == Budget(
+        cpus=3, memory=1024 * MIB
+    )
 
 
 def test_words_after_two_dashes_are_not_options():

@@ -75,7 +75,7 @@ def blocks(sizes):
 
 def test_a_month_is_the_price_of_every_stored_byte(rig, table):
     history(rig)
-    cost, size = rig.repo.cost(table), rig.memory.size()
+    cost, size = rig.repo.cost(prices=table), rig.memory.size()
     [hot] = cost.classes
     assert (hot.objects, hot.bytes_stored, hot.bytes_billed) == (
         len(rig.memory.objects),
@@ -91,7 +91,7 @@ def test_small_and_young_packs_are_billed_at_their_minimums(table):
     large, *_ = sizes = history(rig)
     for name in rig.memory.names("data/"):
         rig.memory.times[name] = time.time() - (31 if rig.memory.size(name) == large else 20) * DAY
-    hot, cold = rig.repo.cost(table).classes
+    hot, cold = rig.repo.cost(prices=table).classes
     assert (hot.bytes_stored, cold.bytes_stored) == (rig.memory.size() - sum(sizes), sum(sizes))
     assert (cold.objects, cold.bytes_billed, cold.bytes_young) == (3, large + 262144, 262144)
     assert cold.month == pytest.approx(large + 262144 + 3 * 11)
@@ -101,7 +101,7 @@ def test_small_and_young_packs_are_billed_at_their_minimums(table):
 def test_an_archived_pack_has_overheads_in_both_classes_and_is_never_read(table):
     rig = TieredRig("GLACIER")
     data = sum(history(rig))
-    cost = rig.repo.cost(table)
+    cost = rig.repo.cost(prices=table)
     assert cost.month == (data + 3 * 32768) + 3 * (rig.memory.size() - data + 3 * 8192)
     assert cost.restores[0].thawing == {"bulk": pytest.approx(2 * data + 3 * 9 + 3 * data / 10)}
     assert rig.store.requests("get", "data/") == []
@@ -109,12 +109,12 @@ def test_an_archived_pack_has_overheads_in_both_classes_and_is_never_read(table)
 
 def test_a_class_that_the_table_lacks_is_refused(table):
     with pytest.raises(UsageError, match=r"no \[classes.DEEP_ARCHIVE\]"):
-        TieredRig("DEEP_ARCHIVE").repo.cost(table)
+        TieredRig("DEEP_ARCHIVE").repo.cost(prices=table)
 
 
 def test_what_a_snapshot_alone_holds_is_what_forgetting_it_frees(rig, table):
     history(rig)
-    first, *_ = snapshots = rig.repo.cost(table).snapshots
+    first, *_ = snapshots = rig.repo.cost(prices=table).snapshots
     assert blocks(each.bytes_added for each in snapshots) == [10, 2, 1]
     assert blocks(each.bytes_alone for each in snapshots) == [2, 0, 1]
     assert first.month == 3 * first.bytes_alone
@@ -152,7 +152,7 @@ def test_added_and_alone_agree_with_sets_of_blobs(rig, seed):
 def test_a_backup_is_priced_by_the_recent_incrementals(table):
     rig = TieredRig("STANDARD_IA")
     history(rig)
-    cost = rig.repo.cost(table)
+    cost = rig.repo.cost(prices=table)
     [backup], added = cost.backups, sum(each.bytes_added for each in cost.snapshots[1:]) / 2
     assert (backup.based_on, backup.bytes_added, backup.requests) == (2, round(added), 10)
     assert backup.price == 20 + 9 * 5
@@ -182,7 +182,7 @@ def test_a_snapshot_whose_parent_is_gone_is_not_taken_for_an_incremental(rig):
 def test_a_restore_is_priced_by_the_requests_that_a_real_one_makes(table):
     rig = TieredRig("STANDARD_IA")
     packs = history(rig)
-    [restore] = rig.repo.cost(table).restores
+    [restore] = rig.repo.cost(prices=table).restores
     rig.store.log.clear()
     real = rig.repo.restore("disk", SparseVolume(10 * BLOCK), overwrite=True, budget=own_budget())
     assert [len(rig.store.requests("get", area)) for area in ("data/", "meta/")] == [3, 1]

@@ -77,7 +77,9 @@ def test_a_clone_uploads_next_to_nothing_even_with_a_sample_of_the_index(
     hints = 8 * (count + 60 * incrementals)
     for index_memory, share in [(2 * hints, 0.01), (hints // 64, 0.05)]:
         twin = Rig(like=rig)
-        result = twin.backup(volume, "clone", budget=Budget(2, 256 * MIB, index_memory))
+        result = twin.backup(
+            volume, "clone", budget=Budget(cpus=2, memory=256 * MIB, index_memory=index_memory)
+        )
         assert result.bytes_new <= share * volume.size
         assert result.snapshot.members[0].root == rig.repo.find("disk").members[0].root
     assert twin.repo.verify("clone").ok

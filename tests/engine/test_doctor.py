@@ -1,8 +1,7 @@
 import pytest
 
 from benchmarks import diagnosis
-from blockhaul import Budget, Limits, StoreError
-from blockhaul.api.diagnosing import Diagnosis
+from blockhaul import Budget, Diagnosis, Limits, StoreError
 from blockhaul.engine.doctor import store as store_part
 from blockhaul.engine.doctor.cpu import CpuReport
 from blockhaul.engine.doctor.source import SourceReport, measure_source

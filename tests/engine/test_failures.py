@@ -93,7 +93,7 @@ def test_a_read_error_ends_the_backup_with_that_error(rig, bad, cpus):
 
     volume.read_into = read_into
     with pytest.raises(VolumeError, match="bad sector"):
-        rig.backup(volume, budget=Budget(cpus, 128 << 20))
+        rig.backup(volume, budget=Budget(cpus=cpus, memory=128 << 20))
     assert rig.ids() == []
     assert len(rig.memory.names("snapshots/")) == 1  # its fence, which spares prunes a wait
 
@@ -107,7 +107,7 @@ def test_a_full_store_stops_workers_that_wait_for_a_buffer(rig):
     rig.store.before = refuse
     volume = SparseVolume.numbered(20_000)
     with pytest.raises(StoreError, match="no space left"):
-        rig.backup(volume, budget=Budget(4, 256 << 20))
+        rig.backup(volume, budget=Budget(cpus=4, memory=256 << 20))
     assert sum(read.length for read in volume.reads) < volume.size / 2
 
 

@@ -34,7 +34,7 @@ def seconds_a_megabyte(level, link):
 class Model:
     def __init__(self, setting="auto", cpus=CORES):
         self.pace = SimpleNamespace(rate=None, fullness=0.0)
-        self.chooser = LevelChooser(setting, Job(Budget(cpus, 256 * MIB)), self.pace)
+        self.chooser = LevelChooser(setting, Job(Budget(cpus=cpus, memory=256 * MIB)), self.pace)
 
     def work(self, link, seconds=20, *, unchanged=0, raw=0):
         """For each MB that shrinks, others are found `unchanged` or stored `raw`."""
@@ -87,7 +87,9 @@ def test_a_backup_over_a_slow_link_compresses_harder_and_restores(monkeypatch):
 
 
 def test_packs_are_small_on_a_slow_link_and_whole_on_a_fast_one():
-    repo = Rig().inside().for_job(Job(Budget(2, 1024 * MIB, limits=(limits := Limits()))))
+    repo = (
+        Rig().inside().for_job(Job(Budget(cpus=2, memory=1024 * MIB, limits=(limits := Limits()))))
+    )
     pace = PackPace(repo)
 
     def size_at(rate):

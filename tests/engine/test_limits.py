@@ -23,7 +23,9 @@ class Ledger:
     """A budget whose limits never wait, and note what was asked of them."""
 
     def __init__(self, cpus=2, processes=None, **rates):
-        self.budget = Budget(cpus, 256 * MIB, limits=Limits(**rates), processes=processes)
+        self.budget = Budget(
+            cpus=cpus, memory=256 * MIB, limits=Limits(**rates), processes=processes
+        )
         self.taken, self.takers = defaultdict(list), set()
         for name, pacer in self.budget.limits.pacers.items():
             pacer.take = functools.partial(self._note, name)

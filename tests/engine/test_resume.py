@@ -82,7 +82,7 @@ class ComparingSource(PlainSource):
             ]
 
         self.states[token := next(self.tokens)] = volume.copy()
-        return CapturedVolume(name, volume, token, changes_since)
+        return CapturedVolume(name, volume, token=token, changes_since=changes_since)
 
 
 def test_checkpoints_leave_no_trace_in_the_snapshot(rig):

@@ -5,8 +5,7 @@ from collections import Counter
 
 import pytest
 
-from blockhaul import Repository, StoreError, UsageError, VolumeError
-from blockhaul.api.restoring import NotThawedError, Thawing
+from blockhaul import NotThawedError, Repository, StoreError, Thawing, UsageError, VolumeError
 from blockhaul.runtime.errors import ObjectMissingError
 from blockhaul.runtime.job import Job, Observer
 from blockhaul.stores.base import ArchivedError
@@ -135,7 +134,7 @@ def test_without_waiting_a_restore_says_when_to_come_back_and_never_asks_twice(c
 
 def test_a_dry_run_gives_the_same_figures_and_asks_for_nothing(cold):
     volume, _ = cold.layered(3)
-    thawing, stream = Thawing("bulk", days=9), io.BytesIO()
+    thawing, stream = Thawing(tier="bulk", days=9), io.BytesIO()
     dry = cold.restore(stream, dry_run=True, thawing=thawing)
     assert (cold.memory.asked, cold.memory.data_gets, dry.bytes_written) == ([], [], volume.size)
     assert cold.restore(stream, thawing=thawing).thaw == dry.thaw
@@ -219,9 +218,9 @@ def test_packs_that_a_lifecycle_rule_archived_are_explained():
 
 def test_a_tier_or_days_that_cannot_be_had_are_refused():
     with pytest.raises(UsageError, match="standard or bulk"):
-        ColdRig("DEEP_ARCHIVE").restore(io.BytesIO(), thawing=Thawing("expedited"))
+        ColdRig("DEEP_ARCHIVE").restore(io.BytesIO(), thawing=Thawing(tier="expedited"))
     with pytest.raises(UsageError, match="no thaw tier"):
-        Thawing("fast")
+        Thawing(tier="fast")
     with pytest.raises(UsageError, match="1 to 365"):
         Thawing(days=0)
 

@@ -7,8 +7,7 @@ import time
 
 import pytest
 
-from blockhaul import DamageError, NoSnapshotError, Repository, UsageError, VolumeError
-from blockhaul.api.exporting import open_disk
+from blockhaul import DamageError, NoSnapshotError, Repository, UsageError, VolumeError, open_disk
 from blockhaul.export import grains, live_restore
 from blockhaul.runtime.errors import TransientStoreError
 from tests.export.disks import Heard, by_extents, read, write

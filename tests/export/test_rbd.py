@@ -4,8 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from blockhaul import VolumeError
-from blockhaul.api.exporting import open_disk
+from blockhaul import VolumeError, open_disk
 from blockhaul.runtime.buffers import MIB
 from tests.export.disks import Heard, by_extents, read, write
 from tests.export.test_live_restore import change, copy_cut_off, rig  # noqa: F401

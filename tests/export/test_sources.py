@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from blockhaul import UsageError, VolumeError
-from blockhaul.api.exporting import Listening, NbdServer, open_disk
+from blockhaul import Listening, NbdServer, UsageError, VolumeError, open_disk
 from blockhaul.export.ranges import RangeLock
 from blockhaul.runtime.buffers import MIB
 from tests.export.disks import by_extents, read, write

@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from blockhaul import Observer, RetryPolicy
-from blockhaul.api.observing import Meter, Metrics, Trace
+from blockhaul import Meter, Metrics, Observer, RetryPolicy, Trace
 from blockhaul.runtime.errors import StoreError, ThrottledError
 from blockhaul.runtime.job import Job
 from blockhaul.runtime.observing import metrics as metrics_module

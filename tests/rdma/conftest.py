@@ -52,7 +52,7 @@ def transport(name, offered):
 @pytest.fixture(scope="session")
 def running_gateway(tmp_path_factory, offered):
     flags = [f"--rdma-transport={name}" for name in offered]
-    flags += ["--rdma-peers", ADDRESS, "--processes", "1" if IS_INSIDE else "2"]
+    flags += ["--rdma-peer", ADDRESS, "--processes", "1" if IS_INSIDE else "2"]
     tenants = {name: {"prefix": name, "role": "append-only"} for name in offered}
     with run_gateway(tmp_path_factory.mktemp("gateway"), *flags, tenants=tenants) as gateway:
         yield gateway

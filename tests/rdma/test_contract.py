@@ -27,7 +27,9 @@ def shared_store(request, running_gateway):
             patch.setenv(name, str(running_gateway.folder / "absent"))
         for name in ("AWS_PROFILE", "AWS_ENDPOINT_URL_S3", "http_proxy", "HTTP_PROXY"):
             patch.delenv(name, raising=False)
-        store = open_store(running_gateway.location(), 120, Rdma("require", request.param, least=1))
+        store = open_store(
+            running_gateway.location(), 120, Rdma("require", transport=request.param, least=1)
+        )
     with contextlib.closing(store):
         yield store
 

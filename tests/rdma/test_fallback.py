@@ -45,12 +45,12 @@ def job():
 @pytest.fixture
 def store(gateway, proxy, job, mode):
     """Both its probes have passed."""
-    backend = open_store(gateway.location(), 60, Rdma(mode, "ofi-tcp"))
+    backend = open_store(gateway.location(), 60, Rdma(mode, transport="ofi-tcp"))
     backend.put("first", DATA)
     backend.get_into("first", 0, memoryview(bytearray(MIB)))
     proxy.requests.clear()
     with contextlib.closing(backend):
-        yield RetryingStore(ThrottledStore(backend, job), job, RetryPolicy(60), reached=True)
+        yield RetryingStore(ThrottledStore(backend, job), job, RetryPolicy(faults=60), reached=True)
 
 
 @contextlib.contextmanager
@@ -211,7 +211,9 @@ def test_after_a_failure_rdma_rests_and_is_then_tried_again(store, proxy, job, m
 def test_a_server_that_takes_tokens_only_for_reads_gets_no_real_put(gateway, proxy):
     ignoring = storing(gateway, b"", Reply(200))
     proxy.hook = lambda r: ignoring(r) if r.method == "PUT" and TOKEN in r.headers else None
-    with contextlib.closing(open_store(gateway.location(), 60, Rdma("auto", "ofi-tcp"))) as store:
+    with contextlib.closing(
+        open_store(gateway.location(), 60, Rdma("auto", transport="ofi-tcp"))
+    ) as store:
         for name in ("a", "b"):
             store.put(name, DATA, if_absent=True)
         assert read(store, "a") == DATA
@@ -238,7 +240,7 @@ def test_a_slow_down_that_lasts_and_is_only_for_rdma_ends_in_http(
 
     refusable, proxy.hook = [], refuse
     monkeypatch.setattr(rdma_choice, "LONGEST_BUSY", 0)
-    with unprobed(gateway, job, Rdma("auto", "ofi-tcp")) as store:
+    with unprobed(gateway, job, Rdma("auto", transport="ofi-tcp")) as store:
         store.put("pack", DATA, if_absent=True)
         assert read(store, "pack") == DATA
     assert ["SlowDown" in warning for warning in job.warnings] == [True]
@@ -247,7 +249,7 @@ def test_a_slow_down_that_lasts_and_is_only_for_rdma_ends_in_http(
 @in_each_mode
 def test_a_store_that_is_full_at_the_probe_says_so_and_is_probed_again(gateway, proxy, job, mode):
     proxy.hook = by_rdma(lambda request: s3_error(507, "QuotaExceeded"))
-    with unprobed(gateway, job, Rdma(mode, "ofi-tcp")) as store:
+    with unprobed(gateway, job, Rdma(mode, transport="ofi-tcp")) as store:
         with pytest.raises(StoreFullError):
             store.put("pack", DATA)
         store.put("pack", DATA)
@@ -257,7 +259,7 @@ def test_a_store_that_is_full_at_the_probe_says_so_and_is_probed_again(gateway, 
 def test_a_server_that_ignores_the_offset_fails_the_probe(gateway, job, monkeypatch):
     get = FabricTransport.get
     monkeypatch.setattr(FabricTransport, "get", lambda self, to, _, into: get(self, to, 0, into))
-    with unprobed(gateway, job, Rdma("auto", "ofi-tcp")) as store:
+    with unprobed(gateway, job, Rdma("auto", transport="ofi-tcp")) as store:
         store.put("pack", DATA)
         assert store.get_into("pack", 7, memoryview(found := bytearray(MIB - 7))) == MIB - 7
     assert found == DATA[7:]

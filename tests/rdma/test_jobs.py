@@ -36,9 +36,9 @@ def run(bare):  # noqa: F811
     ("rdma", "used"),
     [
         pytest.param(Rdma("require"), "ofi-shm", marks=WITH_GATEWAY),
-        pytest.param(Rdma("auto", "ofi-tcp"), "ofi-tcp", marks=WITH_GATEWAY),
+        pytest.param(Rdma("auto", transport="ofi-tcp"), "ofi-tcp", marks=WITH_GATEWAY),
         pytest.param("auto", "ofi-verbs", marks=IN_GUEST),
-        pytest.param(Rdma("require", "hipobj-rc-v2"), "hipobj-rc-v2", marks=IN_GUEST),
+        pytest.param(Rdma("require", transport="hipobj-rc-v2"), "hipobj-rc-v2", marks=IN_GUEST),
     ],
     ids=["ofi-shm", "ofi-tcp", "ofi-verbs", "hipobj-rc-v2"],
 )
@@ -46,7 +46,7 @@ def test_an_append_only_agent_restores_what_it_backed_up(
     gateway, tmp_path, monkeypatch, rdma, used
 ):
     if used == "ofi-shm" and has_rdma_device():
-        rdma = Rdma("require", used)
+        rdma = Rdma("require", transport=used)
     (tmp_path / "disk").write_bytes(content := os.urandom(3 * MIB + 5))
     location, key = f"s3://backups/{used}", KeyFile.generate(tmp_path / "key")
     Repository.create(location, key).close()

@@ -16,7 +16,7 @@ from blockhaul.runtime.buffers import GIB, MIB
 def test_the_default_memory_follows_the_cores(monkeypatch, cpus, machine, mebibytes):
     monkeypatch.setattr(budget_module, "memory_limit", lambda: None)
     monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": machine, "SC_PAGE_SIZE": 1}.get)
-    assert Budget(cpus).total == mebibytes * MIB
+    assert Budget(cpus=cpus).total == mebibytes * MIB
 
 
 @pytest.mark.parametrize(
@@ -33,15 +33,15 @@ def test_processes_are_used_once_the_gil_would_be_the_limit(
     monkeypatch, cpus, memory, has_gil, processes
 ):
     monkeypatch.setattr(sys, "_is_gil_enabled", lambda: has_gil, raising=False)
-    assert Budget(cpus, memory).child_processes == processes
-    assert Budget(cpus, memory, processes=1).child_processes == 0
+    assert Budget(cpus=cpus, memory=memory).child_processes == processes
+    assert Budget(cpus=cpus, memory=memory, processes=1).child_processes == 0
 
 
 def test_the_buffers_of_any_budget_leave_room_for_the_interpreter():
     for cpus in (0.5, 1, 2, 3, 8, 9, 64, 1024):
         for memory in [*range(128 * MIB, GIB, 7 * MIB), 64 * GIB]:
             for index in (None, 0, memory // 8):
-                budget = Budget(cpus, memory, index)
+                budget = Budget(cpus=cpus, memory=memory, index_memory=index)
                 room = memory - 64 * MIB - budget.index_bytes - budget.child_processes * 24 * MIB
                 reads = budget.workers * READS_AHEAD * READ_SIZE
                 assert reads + budget.pack_buffers * budget.pack_size <= room
@@ -71,5 +71,5 @@ def test_an_impossible_budget_is_refused(wrong):
 
 def test_more_cores_never_mean_fewer_workers_than_threads_would_give():
     for memory in range(128 * MIB, 2 * GIB, 64 * MIB):
-        least = Budget(8, memory).workers
-        assert all(Budget(cpus, memory).workers >= least for cpus in range(9, 70))
+        least = Budget(cpus=8, memory=memory).workers
+        assert all(Budget(cpus=cpus, memory=memory).workers >= least for cpus in range(9, 70))

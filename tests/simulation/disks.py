@@ -54,7 +54,9 @@ class Disks(Source):
             return [Extent(number * PAGE, PAGE) for number in changed]
 
         self._history.append(state)
-        return CapturedVolume(name, volume_of(state), str(len(self._history) - 1), changes_since)
+        return CapturedVolume(
+            name, volume_of(state), token=str(len(self._history) - 1), changes_since=changes_since
+        )
 
 
 def donor():

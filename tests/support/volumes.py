@@ -123,7 +123,9 @@ class PlainSource(Source):
 
     @contextlib.contextmanager
     def capture(self, request):
-        yield Capture([self.captured(*item) for item in self.volumes.items()], self.attachments)
+        yield Capture(
+            [self.captured(*item) for item in self.volumes.items()], attachments=self.attachments
+        )
         self.commits += 1
 
     def captured(self, name, volume):
@@ -143,4 +145,6 @@ class TrackingSource(PlainSource):
                 raise UntrackedError("the volume was made anew")
             return self.report(volume.changes[int(position) :])
 
-        return CapturedVolume(name, volume, f"{id(volume)}:{len(volume.changes)}", changes_since)
+        return CapturedVolume(
+            name, volume, token=f"{id(volume)}:{len(volume.changes)}", changes_since=changes_since
+        )

@@ -1,19 +1,15 @@
-"""All that `import blockhaul` offers. Names that docs/api.md does not give may change."""
+"""What `import blockhaul` offers, but for the parts that it loads on demand.
 
-from blockhaul.api.checking import Rebuilt, RepairResult
-from blockhaul.api.importing import (
-    Imported,
-    ImportResult,
-    OldListing,
-    OldRepository,
-    OldRestoreResult,
-    OldSnapshot,
-    UnsupportedError,
-)
+The other modules here are internal. They are all that the command line and the services see of
+the engine.
+"""
+
+from blockhaul.api.importing import OldRepository
+from blockhaul.api.passwords import password_from_command, password_from_file
 from blockhaul.api.repository import Repository
-from blockhaul.api.restoring import Copied, CopyResult, NotThawedError, Thaw, Thawing
 from blockhaul.engine.backup import BackupResult
 from blockhaul.engine.catalog import Member, Snapshot
+from blockhaul.engine.copy import Copied, CopyResult
 from blockhaul.engine.diff import Diff, MemberDiff
 from blockhaul.engine.each import Outcome
 from blockhaul.engine.files.browse import File
@@ -23,10 +19,20 @@ from blockhaul.engine.forget import Marked
 from blockhaul.engine.keys import Key
 from blockhaul.engine.policy import Decision, ForgetResult
 from blockhaul.engine.prune import Deferred, PruneResult, RunningBackup
+from blockhaul.engine.repair import Rebuilt, RepairResult
 from blockhaul.engine.restore import RestoreResult
 from blockhaul.engine.rules import Keep
 from blockhaul.engine.stats import Stats
+from blockhaul.engine.thaw import NotThawedError, Thaw, Thawing
 from blockhaul.engine.verify import Affected, VerifyResult
+from blockhaul.importers.base import UnsupportedError
+from blockhaul.importers.results import (
+    Imported,
+    ImportResult,
+    OldListing,
+    OldRestoreResult,
+    OldSnapshot,
+)
 from blockhaul.repository.proofs import Verified
 from blockhaul.repository.secrets import KeyFile, Password, Secret
 from blockhaul.runtime.budget import Budget
@@ -50,15 +56,15 @@ from blockhaul.runtime.errors import (
 )
 from blockhaul.runtime.job import Observer, Progress, Requests
 from blockhaul.runtime.limits import Limits
+from blockhaul.runtime.meter import Meter
 from blockhaul.runtime.rdma_use import RdmaUse
 from blockhaul.stores.rdma import Rdma
 from blockhaul.stores.retrying import RetryPolicy
 from blockhaul.stores.s3_access import S3Access
 from blockhaul.volumes.base import Extent, Volume, WritableVolume
-from blockhaul.volumes.locator import find_sources, open_source, source_sizes
+from blockhaul.volumes.locator import find_sources, open_source
 from blockhaul.volumes.source import (
     Capture,
-    CapturedTree,
     CapturedVolume,
     Request,
     Source,
@@ -75,7 +81,6 @@ __all__ = [
     "Cancellation",
     "CancelledError",
     "Capture",
-    "CapturedTree",
     "CapturedVolume",
     "CommandSource",
     "Copied",
@@ -98,6 +103,7 @@ __all__ = [
     "Marked",
     "Member",
     "MemberDiff",
+    "Meter",
     "NewerFormatError",
     "NoRepositoryError",
     "NoSnapshotError",
@@ -146,5 +152,6 @@ __all__ = [
     "WrongSecretError",
     "find_sources",
     "open_source",
-    "source_sizes",
+    "password_from_command",
+    "password_from_file",
 ]

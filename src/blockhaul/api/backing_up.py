@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 
-from blockhaul.api.jobs import Jobs, spelled
+from blockhaul.api.jobs import Jobs, spelled, spelled_all
 from blockhaul.engine.ageing import DEFAULT_AGEING
 from blockhaul.engine.backup import BackupOptions, BackupResult, backup
 from blockhaul.engine.catalog import Snapshot
@@ -23,7 +23,7 @@ class BackingUp(Jobs):
         source: SourceLike | Sequence[SourceLike],
         *,
         name: str | None = None,
-        tags: Sequence[str] = (),
+        tags: str | Iterable[str] = (),
         parent: str | Snapshot | None = None,
         changed: Iterable[Extent] | None = None,
         rescan: bool = False,
@@ -33,7 +33,7 @@ class BackingUp(Jobs):
         post_command: str | None = None,
         ageing: float = DEFAULT_AGEING,
         checkpoint_every: float | None = None,
-        exclude: Sequence[str] = (),
+        exclude: str | Iterable[str] = (),
         one_file_system: bool = False,
         budget: Budget | None = None,
         observer: Observer | None = None,
@@ -49,7 +49,7 @@ class BackingUp(Jobs):
         sources = [source] if isinstance(source, str | os.PathLike | Source) else source
         options = BackupOptions(
             name=name,
-            tags=tags,
+            tags=spelled_all(tags),
             parent=None if parent is None else spelled(parent),
             changed=None if changed is None else check_changes(changed),
             rescan=rescan,
@@ -59,7 +59,7 @@ class BackingUp(Jobs):
             post_command=post_command,
             ageing=ageing,
             checkpoint_every=checkpoint_every,
-            exclude=exclude,
+            exclude=spelled_all(exclude),
             one_file_system=one_file_system,
         )
         with self._job(budget, observer) as repo:
@@ -67,10 +67,10 @@ class BackingUp(Jobs):
 
     def backup_each(
         self,
-        pattern: str | Sequence[str],
+        pattern: str | Iterable[str],
         *,
         jobs: int = 1,
-        tags: Sequence[str] = (),
+        tags: str | Iterable[str] = (),
         rescan: bool = False,
         compression: Compression = "auto",
         block_size: int | None = None,
@@ -78,7 +78,7 @@ class BackingUp(Jobs):
         post_command: str | None = None,
         ageing: float = DEFAULT_AGEING,
         checkpoint_every: float | None = None,
-        exclude: Sequence[str] = (),
+        exclude: str | Iterable[str] = (),
         one_file_system: bool = False,
         on_outcome: Callable[[Outcome], None] = lambda outcome: None,
         budget: Budget | None = None,
@@ -88,10 +88,10 @@ class BackingUp(Jobs):
 
         A source that fails stops no other, so look at each outcome's `error`.
         """
-        patterns = [pattern] if isinstance(pattern, str) else pattern
+        patterns = spelled_all(pattern)
         sources = dict.fromkeys(source for each in patterns for source in find_sources(each))
         options = BackupOptions(
-            tags=tags,
+            tags=spelled_all(tags),
             rescan=rescan,
             compression=compression,
             block_size=block_size,
@@ -99,7 +99,7 @@ class BackingUp(Jobs):
             post_command=post_command,
             ageing=ageing,
             checkpoint_every=checkpoint_every,
-            exclude=exclude,
+            exclude=spelled_all(exclude),
             one_file_system=one_file_system,
         )
         with self._job(budget, observer) as repo:

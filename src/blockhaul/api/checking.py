@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from blockhaul.api.jobs import Jobs, spelled
 from blockhaul.engine.catalog import Snapshot
-from blockhaul.engine.repair import Rebuilt, RepairResult, repair
+from blockhaul.engine.repair import RepairResult, repair
 from blockhaul.engine.thaw import Thawing
 from blockhaul.engine.verify import VerifyResult, verify
 from blockhaul.engine.verify_packs import Share
@@ -15,7 +16,8 @@ from blockhaul.runtime.job import Observer
 from blockhaul.volumes.locator import SourceLike, open_source
 from blockhaul.volumes.source import Source
 
-__all__ = ["Checking", "Rebuilt", "RepairResult"]
+if TYPE_CHECKING:
+    from blockhaul.api.repository import Repository
 
 
 class Checking(Jobs):
@@ -45,7 +47,7 @@ class Checking(Jobs):
     def repair(
         self,
         *,
-        copy: Jobs | None = None,
+        copy: "Repository | None" = None,
         sources: SourceLike | Sequence[SourceLike] = (),
         dry_run: bool = False,
         thawing: Thawing | None = None,

@@ -1,7 +1,7 @@
 """The result types of `Repository.cost`, apart so that only it pays for importing them."""
 
+from blockhaul.engine.cost import THAW_DAYS as THAW_DAYS
 from blockhaul.engine.cost import (
-    THAW_DAYS,
     BackupCost,
     ClassCost,
     Cost,
@@ -9,4 +9,4 @@ from blockhaul.engine.cost import (
     SnapshotCost,
 )
 
-__all__ = ["THAW_DAYS", "BackupCost", "ClassCost", "Cost", "RestoreCost", "SnapshotCost"]
+__all__ = ["BackupCost", "ClassCost", "Cost", "RestoreCost", "SnapshotCost"]

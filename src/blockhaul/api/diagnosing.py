@@ -9,16 +9,7 @@ from blockhaul.runtime.job import Observer
 from blockhaul.volumes.locator import SourceLike, open_source
 
 if TYPE_CHECKING:
-    from blockhaul.engine.doctor.diagnosis import Diagnosis as Diagnosis
-else:
-
-    def __getattr__(name: str) -> type:
-        """Importing `Diagnosis` loads the doctor, which no other job needs."""
-        if name != "Diagnosis":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from blockhaul.engine.doctor.diagnosis import Diagnosis
-
-        return Diagnosis
+    from blockhaul.engine.doctor.diagnosis import Diagnosis
 
 
 class Diagnosing(Jobs):

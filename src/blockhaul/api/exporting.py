@@ -1,9 +1,9 @@
-"""Disks and their servers, which `import blockhaul` does without."""
+"""Disks and their servers, which are loaded on demand."""
 
 from contextlib import AbstractContextManager
 
 from blockhaul.export.disk import Disk
-from blockhaul.export.listening import Listening, Server
+from blockhaul.export.listening import Listening
 from blockhaul.export.live_restore import LiveRestore
 from blockhaul.export.nbd import NbdServer
 from blockhaul.export.nvme import Namespace, NvmeTarget, Subsystem, default_nqn
@@ -20,7 +20,6 @@ __all__ = [
     "Namespace",
     "NbdServer",
     "NvmeTarget",
-    "Server",
     "SnapshotDisk",
     "Subsystem",
     "VolumeDisk",

@@ -1,4 +1,4 @@
-"""The ingest gateway, which `import blockhaul` does without."""
+"""The ingest gateway, for its command."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING

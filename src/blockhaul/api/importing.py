@@ -7,15 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from blockhaul.api.jobs import Jobs
+from blockhaul.api.jobs import Jobs, spelled_all
 from blockhaul.engine.restore import Destination
-from blockhaul.importers.base import UnsupportedError
 from blockhaul.importers.results import (
     Imported,
     ImportResult,
     OldListing,
     OldRestoreResult,
-    OldSnapshot,
 )
 from blockhaul.runtime.budget import Budget
 from blockhaul.runtime.errors import UsageError
@@ -24,22 +22,12 @@ from blockhaul.stores.base import Store
 from blockhaul.stores.location import DEFAULT_TIMEOUT, open_store
 from blockhaul.stores.rdma import Rdma
 from blockhaul.stores.retrying import RetryPolicy
+from blockhaul.stores.s3_access import S3Access
 from blockhaul.volumes.backend import TargetRules
 from blockhaul.volumes.locator import image_path
 
 if TYPE_CHECKING:
     from blockhaul.importers.catalog import Catalog
-
-__all__ = [
-    "ImportResult",
-    "Imported",
-    "Importing",
-    "OldListing",
-    "OldRepository",
-    "OldRestoreResult",
-    "OldSnapshot",
-    "UnsupportedError",
-]
 
 _TOOLS = ("restic", "kopia", "cinder")
 
@@ -54,9 +42,10 @@ class OldRepository:
     def __init__(
         self,
         tool: str,
-        location: str | os.PathLike[str] | Store,
+        location: str | os.PathLike[str],
         password: str | Callable[[], str] | None = None,
         *,
+        s3: S3Access | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         rdma: Rdma | str = "auto",
         retry: RetryPolicy | None = None,
@@ -67,18 +56,22 @@ class OldRepository:
         if password is None and tool != "cinder":
             raise UsageError(f"a {tool} repository needs its password; give it")
         self._tool = tool
-        self._location = location
+        self._location: str | os.PathLike[str] | Store = location  # tests give a Store
         self._password = functools.cache(password) if callable(password) else lambda: password or ""
-        self._connection = timeout, rdma
+        self._connection = timeout, rdma, s3
         self._retry = retry or RetryPolicy()
         self._observer = observer
 
     def snapshots(
-        self, ids: str | Iterable[str] | None = None, *, budget: Budget | None = None
+        self,
+        snapshots: str | Iterable[str] | None = None,
+        *,
+        budget: Budget | None = None,
+        observer: Observer | None = None,
     ) -> OldListing:
         """An unreadable one hides no other, so look at the listing's `damage`."""
-        with self._opened(Job(budget, self._observer)) as catalog:
-            return catalog.listing(_several(ids))
+        with self._opened(Job(budget, observer or self._observer)) as catalog:
+            return catalog.listing(None if snapshots is None else spelled_all(snapshots))
 
     def restore(
         self,
@@ -89,13 +82,15 @@ class OldRepository:
         force_in_use: bool = False,
         dry_run: bool = False,
         budget: Budget | None = None,
+        observer: Observer | None = None,
     ) -> OldRestoreResult:
         """Write a tree to a directory, or a volume to any target of `Repository.restore`."""
         from blockhaul.importers.restore import restore_old
 
         if isinstance(target, str | os.PathLike):
             self._refuse_inside(image_path(target) or target)
-        job, rules = Job(budget, self._observer), TargetRules(overwrite, force_in_use, dry_run)
+        job = Job(budget, observer or self._observer)
+        rules = TargetRules(overwrite, force_in_use, dry_run)
         with job.seated(), self._opened(job) as catalog:
             return restore_old(job, catalog, snapshot, target, rules)
 
@@ -140,11 +135,8 @@ class Importing(Jobs):
         """
         from blockhaul.importers.run import ImportOptions, import_snapshots
 
-        observer, globs = observer or self._observer or Observer(), _several(as_volume) or []
-        options = ImportOptions(_several(snapshots), globs, dry_run, on_outcome, observer)
+        observer = observer or self._observer or Observer()
+        wanted = None if snapshots is None else spelled_all(snapshots)
+        options = ImportOptions(wanted, spelled_all(as_volume), dry_run, on_outcome, observer)
         with self._job(budget, observer) as repo, old._opened(repo.job) as catalog:
             return import_snapshots(repo, catalog, options)
-
-
-def _several(given: str | Iterable[str] | None) -> list[str] | None:
-    return None if given is None else [given] if isinstance(given, str) else list(given)

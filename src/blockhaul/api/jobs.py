@@ -1,12 +1,14 @@
 """What every operation of a `Repository` shares: the unlocked repository, and a job on it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from blockhaul.engine.catalog import Snapshot
 from blockhaul.repository.repo import Repo
 from blockhaul.runtime.budget import Budget
 from blockhaul.runtime.job import Job, Observer
+
+Snapshots = str | Snapshot | Iterable[str | Snapshot]
 
 
 class Jobs:
@@ -29,3 +31,8 @@ class Jobs:
 
 def spelled(snapshot: str | Snapshot) -> str:
     return snapshot.id if isinstance(snapshot, Snapshot) else snapshot
+
+
+def spelled_all(given: Snapshots) -> list[str]:
+    """Whatever takes several snapshots, names, tags or patterns also takes one."""
+    return [spelled(each) for each in ([given] if isinstance(given, str | Snapshot) else given)]

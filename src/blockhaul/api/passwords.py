@@ -1,6 +1,8 @@
 """Reading a password from a file, or from what a command prints."""
 
+import os
 import re
+import warnings
 from collections.abc import Callable
 
 from blockhaul.repository.secrets import Password
@@ -12,7 +14,10 @@ _INVISIBLE = re.compile(r"^\s|\s$|[\x00-\x1f\x7f-\xa0]")
 Warn = Callable[[str], None]
 
 
-def password_from_file(path: str, warn: Warn, *, creating: bool = False) -> Password:
+def password_from_file(
+    path: str | os.PathLike[str], *, creating: bool = False, warn: Warn = warnings.warn
+) -> Password:
+    """Its first line that is not blank. If `creating`, a character that is unseen is refused."""
     try:
         with open(path, "rb") as file:
             content = file.read(_MOST_BYTES)
@@ -23,7 +28,10 @@ def password_from_file(path: str, warn: Warn, *, creating: bool = False) -> Pass
     return _first_line(content, f"the password file {path}", warn, creating)
 
 
-def password_from_command(command: str, warn: Warn, *, creating: bool = False) -> Password:
+def password_from_command(
+    command: str, *, creating: bool = False, warn: Warn = warnings.warn
+) -> Password:
+    """What a shell command prints, read as a password file is."""
     import subprocess  # slow to import
 
     with subprocess.Popen(command, shell=True, stdout=subprocess.PIPE) as process:

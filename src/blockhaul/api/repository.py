@@ -29,7 +29,7 @@ from blockhaul.stores.rdma import Rdma
 from blockhaul.stores.retrying import RetryPolicy
 from blockhaul.stores.s3_access import S3Access
 
-Location = str | os.PathLike[str] | Store
+Location = str | os.PathLike[str]
 
 
 class Repository(
@@ -158,8 +158,9 @@ class Repository(
 
 @contextlib.contextmanager
 def _connect(
-    location: Location, timeout: float, rdma: Rdma | str, s3: S3Access | None
+    location: Location | Store, timeout: float, rdma: Rdma | str, s3: S3Access | None
 ) -> Iterator[Store]:
+    """Tests give a `Store`, which is internal."""
     store = location if isinstance(location, Store) else open_store(location, timeout, rdma, s3)
     try:
         yield store

@@ -1,8 +1,9 @@
 """Getting data back."""
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
 
-from blockhaul.api.jobs import Jobs, spelled
+from blockhaul.api.jobs import Jobs, Snapshots, spelled, spelled_all
 from blockhaul.engine.catalog import Snapshot, find_member, find_snapshot
 from blockhaul.engine.copy import Copied, CopyOptions, CopyResult, copy
 from blockhaul.engine.files.browse import File, list_files
@@ -10,7 +11,7 @@ from blockhaul.engine.files.selection import tree_path
 from blockhaul.engine.reading import ExplainedVolume, minding_prunes
 from blockhaul.engine.restore import Destination, RestoreResult, restore
 from blockhaul.engine.restore_member import Run
-from blockhaul.engine.thaw import NotThawedError, Thaw, Thawing
+from blockhaul.engine.thaw import Thawing
 from blockhaul.repository.checks import recording_damage
 from blockhaul.repository.listing_reader import ListingReader
 from blockhaul.repository.map_reader import NodeReader
@@ -21,7 +22,8 @@ from blockhaul.runtime.job import Observer
 from blockhaul.volumes.backend import TargetRules
 from blockhaul.volumes.base import Volume
 
-__all__ = ["Copied", "CopyResult", "NotThawedError", "Restoring", "Thaw", "Thawing"]
+if TYPE_CHECKING:
+    from blockhaul.api.repository import Repository
 
 
 class Restoring(Jobs):
@@ -67,8 +69,8 @@ class Restoring(Jobs):
 
     def copy(
         self,
-        to: Jobs,
-        snapshots: str | Snapshot | Iterable[str | Snapshot] | None = None,
+        to: "Repository",
+        snapshots: Snapshots | None = None,
         *,
         dry_run: bool = False,
         thawing: Thawing | None = None,
@@ -82,8 +84,7 @@ class Restoring(Jobs):
         """
         if not isinstance(to, Jobs):
             raise UsageError("copy takes a Repository to copy to; open it with Repository.open")
-        several = [snapshots] if isinstance(snapshots, str | Snapshot) else snapshots
-        wanted = None if several is None else [spelled(each) for each in several]
+        wanted = None if snapshots is None else spelled_all(snapshots)
         observer = observer or self._observer or Observer()
         options = CopyOptions(wanted, dry_run, thawing or Thawing(), on_outcome, observer)
         with self._job(budget, observer) as repo, to._job() as other:

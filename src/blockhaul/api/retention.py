@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from datetime import tzinfo
 from typing import TYPE_CHECKING
 
-from blockhaul.api.jobs import Jobs, spelled
+from blockhaul.api.jobs import Jobs, Snapshots, spelled, spelled_all
 from blockhaul.engine.catalog import Snapshot, find_entry, list_entries, usable
 from blockhaul.engine.diff import Diff, diff
 from blockhaul.engine.forget import Marked, forget, pin, undo_forget, unpin
-from blockhaul.engine.policy import Decision, ForgetResult, Selection, forget_by_rules
+from blockhaul.engine.policy import ForgetResult, Selection, forget_by_rules
 from blockhaul.engine.rules import Keep
 from blockhaul.engine.standing import describe_all
 from blockhaul.engine.stats import Stats, stats
@@ -18,9 +18,7 @@ from blockhaul.runtime.errors import DamageError
 if TYPE_CHECKING:
     from blockhaul.engine.cost import Cost
 
-__all__ = ["Decision", "ForgetResult", "Keep", "Marked", "Retention", "Selection"]
-
-Snapshots = str | Snapshot | Iterable[str | Snapshot]
+__all__ = ["Retention", "Selection"]
 
 
 class Retention(Jobs):
@@ -46,9 +44,10 @@ class Retention(Jobs):
                     on_damage(error)
             return describe_all(repo, entries)
 
-    def find(self, snapshot: str) -> Snapshot:
+    def find(self, snapshot: str | Snapshot) -> Snapshot:
+        """With its state as it is now."""
         with self._job() as repo:
-            entry = find_entry(repo, snapshot)
+            entry = find_entry(repo, spelled(snapshot))
             usable(entry)
             return describe_all(repo, [entry])[0]
 
@@ -59,7 +58,7 @@ class Retention(Jobs):
     def forget(self, snapshots: Snapshots, *, dry_run: bool = False) -> list[Marked]:
         """By id or its prefix, never by name. If one is unknown or pinned, none is forgotten."""
         with self._job() as repo:
-            return forget(repo, _spelled_all(snapshots), dry_run=dry_run)
+            return forget(repo, spelled_all(snapshots), dry_run=dry_run)
 
     def forget_by_rules(
         self,
@@ -76,29 +75,29 @@ class Retention(Jobs):
         Select by `names`, which may be globs, by `tags`, by both, or `everything`. Hours, days and
         so on are those of `zone`, by default the local one.
         """
-        selection = Selection(_spelled_all(names), _spelled_all(tags), everything)
+        selection = Selection(spelled_all(names), spelled_all(tags), everything)
         with self._job() as repo:
             return forget_by_rules(repo, keep, selection, zone, dry_run=dry_run)
 
     def undo_forget(self, snapshots: Snapshots, *, dry_run: bool = False) -> list[Marked]:
         """By id or its prefix. If a prune is about to drop one, this waits for its verdict."""
         with self._job() as repo:
-            return undo_forget(repo, _spelled_all(snapshots), dry_run=dry_run)
+            return undo_forget(repo, spelled_all(snapshots), dry_run=dry_run)
 
     def pin(self, snapshots: Snapshots) -> list[Marked]:
         """Keep them from being forgotten. One that is forgotten comes back, as by an undo."""
         with self._job() as repo:
-            return pin(repo, _spelled_all(snapshots))
+            return pin(repo, spelled_all(snapshots))
 
     def unpin(self, snapshots: Snapshots) -> list[Marked]:
         with self._job() as repo:
-            return unpin(repo, _spelled_all(snapshots))
+            return unpin(repo, spelled_all(snapshots))
 
     def stats(self) -> Stats:
         with self._job() as repo:
             return stats(repo)
 
-    def cost(self, prices: str | os.PathLike[str] | None = None) -> "Cost":
+    def cost(self, *, prices: str | os.PathLike[str] | None = None) -> "Cost":
         """`prices` is a TOML file that replaces the built-in table of second-hand list prices."""
         from blockhaul.engine.cost import cost  # seldom needed
         from blockhaul.engine.prices import default_prices, read_prices
@@ -106,8 +105,3 @@ class Retention(Jobs):
         table = default_prices() if prices is None else read_prices(prices)
         with self._job() as repo:
             return cost(repo, table)
-
-
-def _spelled_all(snapshots: Snapshots) -> list[str]:
-    several = [snapshots] if isinstance(snapshots, str | Snapshot) else snapshots
-    return [spelled(each) for each in several]

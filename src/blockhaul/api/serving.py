@@ -2,11 +2,11 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from blockhaul.api.jobs import Jobs, spelled
+from blockhaul.api.jobs import Jobs, spelled, spelled_all
 from blockhaul.engine.backup import BackupOptions, BackupResult
 from blockhaul.engine.catalog import Snapshot
 from blockhaul.engine.thaw import Thawing
@@ -39,7 +39,7 @@ class Serving(Jobs):
         budget: Budget | None = None,
         observer: Observer | None = None,
     ) -> Iterator["SnapshotDisk"]:
-        """A volume of a snapshot, for the servers in `blockhaul.api.exporting`.
+        """A volume of a snapshot, for an `NbdServer` or an `NvmeTarget`.
 
         It is writable if `writable`, `overlay` or `restore_to` is given. Writes go to the overlay,
         a directory that outlasts the context. With `restore_to` they go to that target, which a
@@ -68,7 +68,7 @@ class Serving(Jobs):
         overlays: Directory | Iterable[Directory],
         *,
         name: str | None = None,
-        tags: Sequence[str] = (),
+        tags: str | Iterable[str] = (),
         compression: Compression = "auto",
         thawing: Thawing | None = None,
         budget: Budget | None = None,
@@ -81,7 +81,7 @@ class Serving(Jobs):
         from blockhaul.export.commit import commit
 
         several = [overlays] if isinstance(overlays, str | os.PathLike) else overlays
-        options = BackupOptions(name=name, tags=tags, compression=compression)
+        options = BackupOptions(name=name, tags=spelled_all(tags), compression=compression)
         observer = observer or self._observer or Observer()
         with self._job(budget, observer) as repo:
             return commit(repo, [*map(Path, several)], options, thawing or Thawing(), observer)

@@ -114,10 +114,12 @@ def _store_settings(arguments: Namespace, location: str | None) -> dict[str, Any
             raise UsageError("--timeout must be more than 0 and at most a day")
         settings["timeout"] = arguments.timeout
     if arguments.retry_for is not None:
-        settings["retry"] = RetryPolicy(arguments.retry_for, arguments.retry_for)
+        settings["retry"] = RetryPolicy(faults=arguments.retry_for, throttling=arguments.retry_for)
     if arguments.rdma or arguments.rdma_transport or arguments.rdma_address:
         mode = arguments.rdma or "auto"
-        settings["rdma"] = Rdma(mode, arguments.rdma_transport, arguments.rdma_address)
+        settings["rdma"] = Rdma(
+            mode, transport=arguments.rdma_transport, address=arguments.rdma_address
+        )
     has_two_stores = arguments.command == "import" or getattr(arguments, "other", None)
     if has_two_stores and not is_s3(location):
         settings.pop("rdma", None)  # `require` is meant for the other one

@@ -41,4 +41,4 @@ def add_gateway_options(parser: ArgumentParser) -> None:
     add("--rdma-transport", dest="offered", action="append", metavar="NAME", help=offered)
     add("--rdma-address", metavar="IP", help="the local address of payloads")
     peers = "a token may name an address here, besides its sender's; may be repeated"
-    add("--rdma-peers", action="append", metavar="NETWORK", help=peers)
+    add("--rdma-peer", dest="rdma_peers", action="append", metavar="NETWORK", help=peers)

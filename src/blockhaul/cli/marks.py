@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections.abc import Sequence
 
-from blockhaul.api.retention import Marked
+from blockhaul.api import Marked
 from blockhaul.cli.documents import fields_of, time_document
 from blockhaul.cli.output import print_json, print_lines
 from blockhaul.cli.reports import SHORT_ID, local_time

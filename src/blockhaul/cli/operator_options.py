@@ -12,7 +12,13 @@ def add_operator_options(parser: ArgumentParser) -> None:
     apart = "goes into the names of snapshots; give each cluster its own (default: default)"
     add("--cluster-name", default="default", metavar="NAME", help=apart)
     probes = "for /healthz, /readyz and /metrics (default 127.0.0.1:8080)"
-    add("--listen", default="127.0.0.1:8080", metavar="[HOST:]PORT", help=probes)
+    add(
+        "--metrics-listen",
+        dest="listen",
+        default="127.0.0.1:8080",
+        metavar="[HOST:]PORT",
+        help=probes,
+    )
     add("--spoke-config", metavar="FILE", help="take jobs from the hub that this TOML file names")
 
     add = parser.add_argument_group("movers").add_argument

@@ -7,21 +7,19 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn, Self
 
-from blockhaul.api import Observer, Progress
+from blockhaul.api import Meter, Observer, Progress
 from blockhaul.cli.output import printable, say
 from blockhaul.runtime.units import duration_text, size_text
 
 if TYPE_CHECKING:
     from tqdm import tqdm
 
-    from blockhaul.api.observing import Meter
-
 _BAR_DELAY = 0.3  # a job that is over sooner needs no bar
 _LINE_INTERVAL = 10.0
 
 
 class Reporter(Observer):
-    def __init__(self, *, quiet: bool, meters: Sequence["Meter"] = ()) -> None:
+    def __init__(self, *, quiet: bool, meters: Sequence[Meter] = ()) -> None:
         self.meters = meters
         self._quiet = quiet
         self._on_terminal = bool(sys.stderr and sys.stderr.isatty())

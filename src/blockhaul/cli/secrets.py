@@ -4,8 +4,14 @@ import os
 import sys
 from argparse import Namespace
 
-from blockhaul.api import KeyFile, Password, Secret, UsageError
-from blockhaul.api.passwords import password_from_command, password_from_file
+from blockhaul.api import (
+    KeyFile,
+    Password,
+    Secret,
+    UsageError,
+    password_from_command,
+    password_from_file,
+)
 from blockhaul.cli.output import say, warn
 
 
@@ -28,9 +34,9 @@ def get_secret(arguments: Namespace, *, prefix: str = "", creating: bool = False
             return key
         return KeyFile(path)
     if (path := _option(arguments, f"{prefix}password-file")) is not None:
-        return password_from_file(path, warn, creating=creating)
+        return password_from_file(path, creating=creating, warn=warn)
     if (command := _option(arguments, f"{prefix}password-command")) is not None:
-        return password_from_command(command, warn, creating=creating)
+        return password_from_command(command, creating=creating, warn=warn)
     if variable in os.environ:
         return Password(os.environ[variable])
     if not (sys.stdin and sys.stdin.isatty()):

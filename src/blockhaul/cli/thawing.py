@@ -3,13 +3,13 @@
 from argparse import Namespace
 from dataclasses import asdict
 
-from blockhaul.api.restoring import Thaw, Thawing
+from blockhaul.api import Thaw, Thawing
 from blockhaul.cli.documents import Document
 
 
 def thawing_of(arguments: Namespace) -> Thawing:
     tier = (arguments.thaw_tier or Thawing.tier).lower()
-    return Thawing(tier, arguments.thaw_days, wait=not arguments.no_wait)
+    return Thawing(tier=tier, days=arguments.thaw_days, wait=not arguments.no_wait)
 
 
 def thaw_document(thaw: Thaw | None) -> Document | None:

@@ -87,8 +87,10 @@ class SnapshotSource(Source):
                     continue
                 volume = ReadAheadVolume(repo, MapReader(nodes, member), fetcher)
                 changes = functools.partial(self._changes, nodes, member, volume)
-                volumes.append(CapturedVolume(member.name, volume, token, changes))
-            yield Capture(volumes, record.attachments, held=True, trees=trees)
+                volumes.append(
+                    CapturedVolume(member.name, volume, token=token, changes_since=changes)
+                )
+            yield Capture(volumes, attachments=record.attachments, held=True, trees=trees)
 
     def changes_from(self, base: StoredSnapshot) -> list[Extent] | None:
         """Of a snapshot's only member. None if they are not known."""

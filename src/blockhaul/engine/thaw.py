@@ -27,7 +27,7 @@ _LONGEST_PAUSE = 900.0
 _POLLS = 30  # within the longest time that a tier takes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Thawing:
     """How to ask for packs whose storage class cannot be read at once."""
 

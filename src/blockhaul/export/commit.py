@@ -135,7 +135,7 @@ class _Overlaid(Source):
                 if layers := self._layers.get(member.name):
                     volume = Layers(volume, *layers)
                 volumes.append(CapturedVolume(member.name, volume))
-            yield Capture(volumes, record.attachments, held=True, trees=trees)
+            yield Capture(volumes, attachments=record.attachments, held=True, trees=trees)
 
     def _changed(self) -> Iterator[tuple[Member, Grains]]:
         members = self._base.record.members

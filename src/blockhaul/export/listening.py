@@ -13,7 +13,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from blockhaul.export.failures import cause_of
 from blockhaul.export.sockets import shut_down
@@ -42,6 +42,7 @@ class Listening:
     address: str
     """HOST:PORT, [IPV6]:PORT, a socket's path, or a PORT on loopback. Port 0 is any free one."""
 
+    _: KW_ONLY
     allow: Sequence[str] = ()
     """The addresses and networks that may connect. If there are none, all may."""
 

@@ -56,7 +56,7 @@ class GatewaySettings:
             (0 <= self.drain_timeout < math.inf, "--drain-timeout takes 0 or more"),
             (
                 self.rdma_transports or not (self.rdma_address or self.rdma_peers),
-                "--rdma-address and --rdma-peers are for --rdma-transport, so give that too",
+                "--rdma-address and --rdma-peer are for --rdma-transport, so give that too",
             ),
         ):
             if not is_right:

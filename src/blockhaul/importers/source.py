@@ -74,7 +74,9 @@ class ForeignSource(Source):
                 volume = ForeignVolume(self._archive, file, pool, self._job.budget.workers)
                 taken.add(own := _unused(path, taken) if path else name)
                 changes = functools.partial(self._changes, volume)
-                volumes.append(CapturedVolume(own, volume, self._token(path), changes))
+                volumes.append(
+                    CapturedVolume(own, volume, token=self._token(path), changes_since=changes)
+                )
             yield Capture(volumes, held=True, trees=trees)
 
     def _volume_files(self, root: Node) -> dict[bytes, Node]:

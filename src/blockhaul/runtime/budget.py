@@ -25,7 +25,7 @@ _PROCESS_MEMORY = 24 * MIB
 _WORKER_MEMORY = 16 * MIB
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Budget:
     """The cores, the bytes of memory and the rates for a job.
 

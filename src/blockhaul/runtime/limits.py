@@ -27,7 +27,7 @@ _BURST = 0.1  # seconds of a rate that can be saved up, to make good a late wake
 _LOOK_UP_EVERY = 0.1  # for a changed rate, or a stopped job
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Limits:
     """Rates in bytes a second, or None for no limit. Assign to one to change it while jobs run.
 

@@ -1,6 +1,6 @@
 """Whether the payloads of an S3 store go by RDMA. Asking loads nothing of RDMA itself."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from blockhaul.runtime.buffers import KIB
 from blockhaul.runtime.errors import UsageError
@@ -13,6 +13,7 @@ _MODES = ("auto", "require", "off")
 class Rdma:
     mode: str = "auto"
     """`auto` uses RDMA where it works, and else HTTP. `require` fails instead. Or `off`."""
+    _: KW_ONLY
     transport: str | None = None
     """The only one to try. Naming one also makes `auto` try where there is no device."""
     address: str | None = None

@@ -22,7 +22,7 @@ _WARNING_INTERVAL = 30.0
 _REASONS = ((ThrottledError, "throttled"), (UnreachableError, "unreachable"))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RetryPolicy:
     """For how many seconds one request is retried."""
 

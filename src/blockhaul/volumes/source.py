@@ -9,7 +9,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime
 
 from blockhaul.runtime.errors import BlockhaulError
@@ -49,6 +49,7 @@ class Request:
 class CapturedVolume:
     name: str
     volume: Volume
+    _: KW_ONLY
     token: str | None = None
     """Names this state of the volume, for `changes_since` in the next backup."""
     changes_since: ChangesSince | None = None
@@ -74,6 +75,7 @@ class Capture:
     """A source at one instant."""
 
     volumes: Sequence[CapturedVolume]
+    _: KW_ONLY
     attachments: Mapping[str, bytes] = field(default_factory=dict)
     held: bool = False
     """Whether later writes cannot change what is read. If not, the post-command waits for that."""

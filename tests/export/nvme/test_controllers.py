@@ -60,8 +60,11 @@ def test_identifiers_outlast_a_restart_and_differ_between_disks(tmp_path):
 def test_subsystems_and_namespaces_keep_apart(serve, connect):
     disks, given = [MemoryDisk(bytes([n]) * 4096) for n in range(3)], uuid.uuid4()
     address = serve(
-        Subsystem(NQN, [Namespace(disks[0], 7, 4096, given), Namespace(disks[1], 2)]),
-        Subsystem(OTHER_NQN, [Namespace(disks[2], 2)]),
+        Subsystem(
+            NQN,
+            [Namespace(disks[0], nsid=7, block_size=4096, uuid=given), Namespace(disks[1], nsid=2)],
+        ),
+        Subsystem(OTHER_NQN, [Namespace(disks[2], nsid=2)]),
     )
     host, other = connect(address), connect(address, OTHER_NQN)
     assert struct.unpack_from("<3I", host.admin.identify(2)) == (2, 7, 0)
@@ -73,7 +76,7 @@ def test_subsystems_and_namespaces_keep_apart(serve, connect):
 
 
 def test_a_host_sees_and_reaches_only_the_subsystems_that_admit_it(serve, connect, warnings):
-    address = serve(MemoryDisk(), Subsystem(OTHER_NQN, [Namespace(MemoryDisk())], [HOST_NQN]))
+    address = serve(MemoryDisk(), Subsystem(OTHER_NQN, [Namespace(MemoryDisk())], hosts=[HOST_NQN]))
     place, stranger = ("127.0.0.1", int(address.split(":")[1])), "nqn.2026-01.com.example:stranger"
     assert nvme.discover(address) == [(NQN, *place), (OTHER_NQN, *place)]
     assert nvme.discover(address, name=stranger) == [(NQN, *place)]
@@ -229,7 +232,7 @@ def test_workers_run_on_the_cores_given(serve, connect, disk):
 
 
 def test_beyond_loopback_every_subsystem_must_name_its_hosts(serve, disk):
-    guarded = Subsystem(OTHER_NQN, [Namespace(MemoryDisk())], [HOST_NQN])
+    guarded = Subsystem(OTHER_NQN, [Namespace(MemoryDisk())], hosts=[HOST_NQN])
     with pytest.raises(UsageError, match="is not loopback"):
         serve(guarded, disk, address="192.0.2.1:4420")
 
@@ -237,7 +240,7 @@ def test_beyond_loopback_every_subsystem_must_name_its_hosts(serve, disk):
 @pytest.mark.parametrize(
     ("namespaces", "message"),
     [
-        (lambda disk: [Namespace(disk), Namespace(disk, 2)], "the same identifier"),
+        (lambda disk: [Namespace(disk), Namespace(disk, nsid=2)], "the same identifier"),
         (lambda disk: [Namespace(disk, uuid=uuid.UUID(int=0))], "uuid of zeros"),
         (lambda disk: [Namespace(MemoryDisk(b"short"))], "smaller than a block"),
     ],

@@ -101,7 +101,7 @@ def test_blocks_past_2_tib_and_of_4096_bytes_are_addressed_rightly(serve, connec
         with open(tmp_path / str(nsid), "wb") as file:
             file.truncate(3 << 40)
         disk = stack.enter_context(file_disk(file.name, writable=True))
-        namespaces.append(Namespace(disk, nsid, block_size))
+        namespaces.append(Namespace(disk, nsid=nsid, block_size=block_size))
     host = connect(serve(Subsystem(NQN, namespaces)))
     for nsid in (1, 5):
         queue, data = host.io_queue(nsid), noise(4096, nsid)

@@ -37,7 +37,7 @@ class Operator:
 
     def start(self, *options, module="blockhaul", leads=True):
         """Unless it runs so already."""
-        command = [sys.executable, "-m", module, "operator", "--listen", "0"]
+        command = [sys.executable, "-m", module, "operator", "--metrics-listen", "0"]
         command += ["--mover-image", IMAGE, "--cluster-name", "east", *options]
         if self._process and self._process.poll() is None and command == self._command:
             return self

@@ -154,7 +154,7 @@ def test_the_operator_does_not_start_without_its_policy(operator, cluster):
             "-m",
             "blockhaul",
             "operator",
-            "--listen=0",
+            "--metrics-listen=0",
             "--mover-image",
             IMAGE,
         ]

@@ -34,13 +34,17 @@ class Repositories:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         patience = settings.retry_for
-        self._retry = RetryPolicy(patience, max(patience, RetryPolicy().throttling), patience)
+        self._retry = RetryPolicy(
+            faults=patience,
+            throttling=max(patience, RetryPolicy().throttling),
+            first_contact=patience,
+        )
         # Stretching a password takes 64 MiB, which only one job at a time may have.
         self._turn = threading.Lock() if settings.password else contextlib.nullcontext()
         self._creating = threading.Lock()
 
     def check(self, observer: Observer, *, may_create: bool) -> None:
-        retry = RetryPolicy(self._retry.faults, first_contact=_FIRST_CONTACT_AT_START)
+        retry = RetryPolicy(faults=self._retry.faults, first_contact=_FIRST_CONTACT_AT_START)
         location = self._location(_CHECK)
         try:
             Repository.open(location, self._secret, retry=retry, observer=observer).close()

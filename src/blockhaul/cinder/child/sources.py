@@ -54,7 +54,7 @@ class CinderSource(Source):
                 captured = CapturedVolume("", volume)
             attachments = {METADATA: order.metadata.encode()} if order.metadata else {}
             members = [replace(captured, name=order.volume_id)]
-            yield Capture(members, attachments, time=order.taken, host="cinder")
+            yield Capture(members, attachments=attachments, time=order.taken, host="cinder")
 
 
 @contextlib.contextmanager
@@ -79,7 +79,7 @@ def _tracked(image: RbdImage, request: Request) -> Iterator[CapturedVolume]:
                     drift = coarsened(base.changes_since(token), own.volume.size)
                     token = msgspec.json.encode(_Token(token, base.token, drift)).decode()
         volume = _Drifted(own)
-        yield CapturedVolume("", volume, token, volume.changes_since)
+        yield CapturedVolume("", volume, token=token, changes_since=volume.changes_since)
 
 
 class _Drifted(Volume):

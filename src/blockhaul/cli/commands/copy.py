@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections import Counter
 from dataclasses import asdict
 
-from blockhaul.api.restoring import Copied, CopyResult
+from blockhaul.api import Copied, CopyResult
 from blockhaul.cli.connect import budget_of, connect, connect_other, is_s3, named_repository
 from blockhaul.cli.documents import Document, costs_of, fields_of, time_document
 from blockhaul.cli.output import print_json, print_lines

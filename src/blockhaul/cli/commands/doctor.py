@@ -3,9 +3,9 @@
 import os
 from argparse import Namespace
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 from blockhaul.api import find_sources, open_source
+from blockhaul.api.diagnosis import Diagnosis
 from blockhaul.cli.commands.backup import backup_options
 from blockhaul.cli.connect import budget_of, connect
 from blockhaul.cli.control import limits_of
@@ -15,9 +15,6 @@ from blockhaul.cli.resources import RATES, limit_text
 from blockhaul.cli.statuses import DONE, FAILED
 from blockhaul.runtime.machine import core_count, memory_limit
 from blockhaul.runtime.units import duration_text, size_text
-
-if TYPE_CHECKING:
-    from blockhaul.api.diagnosing import Diagnosis
 
 _PARTS = {"source": "source", "cpu": "CPU", "store": "store"}
 _ORIGINS = {
@@ -85,7 +82,7 @@ def _print_resources(resources: Document) -> None:
     )
 
 
-def _print_measurements(found: "Diagnosis") -> None:
+def _print_measurements(found: Diagnosis) -> None:
     source, cpu, store = found.source, found.cpu, found.store
     if source:
         how = f"{size_text(source.bytes_read)} read, {source.zero_share:.0%} of it zeros"
@@ -116,7 +113,7 @@ def _print_measurements(found: "Diagnosis") -> None:
     )
 
 
-def _print_verdict(found: "Diagnosis") -> None:
+def _print_verdict(found: Diagnosis) -> None:
     verdict = found.verdict
     _print_section(
         "in bytes of the source",

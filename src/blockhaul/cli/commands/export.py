@@ -132,10 +132,12 @@ def _serve_nvme(
         lines.append(f"  {nqn}")
         for each in group:
             nsid, block_size = each.entry.nsid, each.entry.block_size
-            namespaces.append(Namespace(each.disk, nsid, block_size, each.entry.uuid))
+            namespaces.append(
+                Namespace(each.disk, nsid=nsid, block_size=block_size, uuid=each.entry.uuid)
+            )
             documents.append(each.document() | {"nqn": nqn, "nsid": nsid, "block_size": block_size})
             lines.append(f"    {nsid}: {each}")
-        subsystems.append(Subsystem(nqn, namespaces, subsystem.hosts))
+        subsystems.append(Subsystem(nqn, namespaces, hosts=subsystem.hosts))
     server = NvmeTarget(subsystems, listening)
     stack.callback(server.close)
     document = {"protocol": "nvme", "address": server.address, "uri": None, "disks": documents}

@@ -4,8 +4,8 @@ from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import fields
 
-from blockhaul.api import UsageError
-from blockhaul.api.retention import Decision, ForgetResult, Keep, Selection
+from blockhaul.api import Decision, ForgetResult, Keep, UsageError
+from blockhaul.api.retention import Selection
 from blockhaul.cli.connect import connect
 from blockhaul.cli.documents import Document, fields_of, time_document
 from blockhaul.cli.marks import report_marks

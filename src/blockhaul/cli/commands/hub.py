@@ -10,8 +10,7 @@ from typing import Any
 
 import platformdirs
 
-from blockhaul.api import UsageError
-from blockhaul.api.passwords import password_from_file
+from blockhaul.api import UsageError, password_from_file
 from blockhaul.cli.observing import parse_address
 from blockhaul.cli.output import print_lines, printable, say, warn
 from blockhaul.cli.statuses import DONE
@@ -87,7 +86,7 @@ def _settings(arguments: Namespace) -> Settings:
 
 
 def _secret(path: str | None) -> str | None:
-    return password_from_file(path, warn).typed if path else None
+    return password_from_file(path, warn=warn).typed if path else None
 
 
 def _log_to_stderr() -> None:

@@ -30,7 +30,7 @@ def operator(arguments: Namespace) -> int:
         mover_tolerations=arguments.mover_toleration,
         mover_start_timeout=arguments.mover_start_timeout,
     )
-    address = parse_address(arguments.listen, "--listen")
+    address = parse_address(arguments.listen, "--metrics-listen")
     hub = read_enrolment(arguments.spoke_config) if arguments.spoke_config else None
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("blockhaul").setLevel(logging.INFO)

@@ -4,8 +4,7 @@ import contextlib
 from argparse import Namespace
 from dataclasses import asdict
 
-from blockhaul.api import UsageError, open_source
-from blockhaul.api.checking import RepairResult
+from blockhaul.api import RepairResult, UsageError, open_source
 from blockhaul.cli.connect import budget_of, connect, connect_other
 from blockhaul.cli.documents import Document, affected_document, costs_of, fields_of
 from blockhaul.cli.output import print_json, print_lines

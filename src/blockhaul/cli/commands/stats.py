@@ -27,7 +27,7 @@ def _with_cost(arguments: Namespace) -> int:
     from blockhaul.cli.costs import cost_document, print_cost  # seldom needed
 
     with connect(arguments) as repository:
-        cost = repository.cost(arguments.prices)
+        cost = repository.cost(prices=arguments.prices)
         result = repository.stats()
     if arguments.json:
         print_json(asdict(result) | {"cost": cost_document(cost)})

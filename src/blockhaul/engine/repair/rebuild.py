@@ -179,7 +179,9 @@ class Rebuilder:
                 (offer, [piece]) for read in reads for offer, piece in volume.pieces(*read)
             )
             since = functools.partial(_changes_since, old.token if old else None, changes)
-            captured.append(CapturedVolume(member.name, volume, member.token, since))
+            captured.append(
+                CapturedVolume(member.name, volume, token=member.token, changes_since=since)
+            )
         options = BackupOptions(
             name=record.name,
             tags=record.tags,
@@ -204,7 +206,9 @@ class Rebuilder:
                 for member, part in made_of
                 if not isinstance(part, Patchwork)
             ]
-            capture = Capture(captured, record.attachments, confirm=confirm, trees=trees)
+            capture = Capture(
+                captured, attachments=record.attachments, confirm=confirm, trees=trees
+            )
             source = _Fixed(record.source, capture)
             try:
                 made = backup(repo.for_job(job), [source], options).snapshot

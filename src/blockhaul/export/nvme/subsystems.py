@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import TypeVar
 from uuid import UUID
@@ -23,6 +23,7 @@ _T = TypeVar("_T", bound=Hashable)
 @dataclass(frozen=True)
 class Namespace:
     disk: Disk
+    _: KW_ONLY
     nsid: int = 1
     block_size: int = 512
     uuid: UUID | None = None
@@ -49,6 +50,7 @@ class Namespace:
 class Subsystem:
     nqn: str
     namespaces: Sequence[Namespace]
+    _: KW_ONLY
     hosts: Sequence[str] = ()
     """The NQNs of the hosts that may see it and connect. If there are none, all may."""
 

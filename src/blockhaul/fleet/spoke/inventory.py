@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from blockhaul import __version__, api
-from blockhaul.api import source_sizes
+from blockhaul.api.sizes import source_sizes
 from blockhaul.fleet import protocol
 from blockhaul.fleet.protocol import Inventory
 from blockhaul.fleet.spoke.discovery import Finding, find

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from blockhaul import api
-from blockhaul.api.observing import Meter
+from blockhaul.api import Meter
 from blockhaul.fleet import protocol
 from blockhaul.fleet.protocol import Inventory, Order, Result
 from blockhaul.fleet.spoke.engine import Engine, Running
@@ -85,7 +85,9 @@ class RealEngine(Engine):
 
 def budget_for(shared: api.Budget, limits: protocol.Limits) -> api.Budget:
     """A job's part of the spoke's budget, and less where its order says so."""
-    own = api.Limits(limits.upload, limits.download, limits.read, cpus=limits.cpus)
+    own = api.Limits(
+        upload=limits.upload, download=limits.download, read=limits.read, cpus=limits.cpus
+    )
     rates = shared.limits if own == api.Limits() else shared.limits.narrowed(own)
     if rates.cpus and rates is not shared.limits:
         rates.cpus = min(rates.cpus, shared.cpus)

@@ -3,8 +3,16 @@
 import os
 from dataclasses import dataclass, field
 
-from blockhaul.api import KeyFile, Observer, Repository, RetryPolicy, S3Access, Secret
-from blockhaul.api.passwords import password_from_command, password_from_file
+from blockhaul.api import (
+    KeyFile,
+    Observer,
+    Repository,
+    RetryPolicy,
+    S3Access,
+    Secret,
+    password_from_command,
+    password_from_file,
+)
 from blockhaul.fleet.protocol import Kind
 from blockhaul.runtime.text import host_name, path_text
 
@@ -29,8 +37,8 @@ class KnownRepository:
             if self.key_file:
                 return KeyFile(self.key_file)
             if self.password_file:
-                return password_from_file(self.password_file, observer.warning)
-            return password_from_command(self.password_command or "", observer.warning)
+                return password_from_file(self.password_file, warn=observer.warning)
+            return password_from_command(self.password_command or "", warn=observer.warning)
 
         return Repository.open(
             self.location,

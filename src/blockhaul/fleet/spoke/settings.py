@@ -181,7 +181,7 @@ class _Reader:
             retry = None
             if table.retry_for:
                 seconds = _seconds("retry-for", table.retry_for, 0)
-                retry = RetryPolicy(seconds, seconds)
+                retry = RetryPolicy(faults=seconds, throttling=seconds)
             return KnownRepository(
                 location=table.location if is_remote else str(self._located(table.location)),
                 key_file=self._located(table.key_file),

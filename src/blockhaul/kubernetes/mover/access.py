@@ -9,7 +9,6 @@ import re
 from pathlib import Path
 
 from blockhaul import api
-from blockhaul.api.passwords import password_from_file
 from blockhaul.kubernetes import orders
 
 _S3_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
@@ -64,7 +63,7 @@ def _secret(directory: Path, observer: api.Observer, *, creating: bool = False) 
         raise api.UsageError("the repository's Secret needs either `password` or `key`; give one")
     if given == ["key"]:
         return api.KeyFile(directory / "key")
-    return password_from_file(str(directory / "password"), observer.warning, creating=creating)
+    return api.password_from_file(directory / "password", creating=creating, warn=observer.warning)
 
 
 def configure_ceph() -> tuple[str, str, str]:

@@ -57,7 +57,7 @@ class ClaimsSource(api.Source):
                     trees.append(replace(tree, name=claim.member))
             yield api.Capture(
                 volumes,
-                {name: text.encode() for name, text in task.attachments.items()},
+                attachments={name: text.encode() for name, text in task.attachments.items()},
                 trees=trees,
                 held=True,
                 frozen=task.frozen,
@@ -71,4 +71,6 @@ class ClaimsSource(api.Source):
     ) -> api.CapturedVolume:
         tracker = tracker_for(claim, device, self._namespace, request)
         volume = TrackedVolume(claim, device, tracker, self._block_size, request.warn)
-        return api.CapturedVolume(claim.member, volume, volume.token, volume.changes_since)
+        return api.CapturedVolume(
+            claim.member, volume, token=volume.token, changes_since=volume.changes_since
+        )

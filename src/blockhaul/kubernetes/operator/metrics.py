@@ -50,7 +50,7 @@ class Metrics:
                 await web.TCPSite(runner, host, port).start()
             except OSError as error:
                 raise UsageError(
-                    f"cannot listen on {host}:{port}: {error.strerror}; give another --listen"
+                    f"cannot listen on {host}:{port}: {error.strerror}; change --metrics-listen"
                 ) from None
             yield runner.addresses[0][1]
         finally:

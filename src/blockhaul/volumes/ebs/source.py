@@ -76,7 +76,9 @@ class EbsSource(Source):
                         "not find this one as its parent; give them one --name"
                     )
                 name = self._volume_id or "volume"  # it must last from one snapshot to the next
-                captured = CapturedVolume(name, volume, volume.token, volume.changes_since)
+                captured = CapturedVolume(
+                    name, volume, token=volume.token, changes_since=volume.changes_since
+                )
                 yield Capture([captured], held=True)
 
     def _open(self, caller: Caller) -> SnapshotVolume:

@@ -100,7 +100,9 @@ def capture_running(
                 holes_are_certain=True,
             )
             volumes.append(held_member(disk.name, stack.enter_context(view), check, each))
-        yield Capture(volumes, attachments, held=True, frozen=freeze.worked, confirm=confirm)
+        yield Capture(
+            volumes, attachments=attachments, held=True, frozen=freeze.worked, confirm=confirm
+        )
         is_committed = True
 
 

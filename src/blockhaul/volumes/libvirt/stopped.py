@@ -51,7 +51,7 @@ def capture_stopped(
             for check in checks:
                 check()
 
-        yield Capture(volumes, attachments, confirm=confirm)
+        yield Capture(volumes, attachments=attachments, confirm=confirm)
     with tidying(request, domain.label):
         for name in checkpoints.recorded(domain) if request.owner else ():
             if owner_of(name) == request.owner:

@@ -63,7 +63,9 @@ class LvmSource(Source):
                 lv, snapshot = group.thin(self._name), group.thin(name)
                 with _opened(snapshot) as data:
                     volume = ThinVolume(data, group, snapshot, lv, request.warn, request.sleep)
-                    captured = CapturedVolume(lv.name, volume, volume.token, volume.changes_since)
+                    captured = CapturedVolume(
+                        lv.name, volume, token=volume.token, changes_since=volume.changes_since
+                    )
                     yield Capture([captured], held=True, frozen=_was_frozen(lv, mounted))
             except BaseException:
                 with _tidying(request):

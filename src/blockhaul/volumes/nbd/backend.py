@@ -70,7 +70,13 @@ class NbdSource(Source):
                 yield Capture([CapturedVolume(name, volume)])
                 return
             token = self._start_counting(volume, request)
-            yield Capture([CapturedVolume(name, volume, token, lambda t: self._changes(volume, t))])
+            yield Capture(
+                [
+                    CapturedVolume(
+                        name, volume, token=token, changes_since=lambda t: self._changes(volume, t)
+                    )
+                ]
+            )
 
     def _token(self, bitmap: str) -> str:
         return f"nbd {self.identity} {bitmap}"

@@ -83,7 +83,7 @@ class ImageSource(Source):
                     if new and new in sound_bitmaps(chain[0]):
                         token = bitmaps.make_token(new, chain, seeded=True)
                     changes = partial(_changes, volume, chain, obstacle)
-                    captured = CapturedVolume(name, volume, token, changes)
+                    captured = CapturedVolume(name, volume, token=token, changes_since=changes)
                 if obstacle and usable:
                     request.warn(f"the next backup will read all of {name}, because {obstacle}")
                 yield Capture([captured], confirm=confirm)

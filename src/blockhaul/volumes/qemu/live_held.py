@@ -104,7 +104,7 @@ def held_member(
         with volume.checked():
             return changes(view, parsed.bitmap, cluster_size=cluster_size, seeded=parsed.seeded)
 
-    return CapturedVolume(name, volume, tracking.token, changes_since)
+    return CapturedVolume(name, volume, token=tracking.token, changes_since=changes_since)
 
 
 def parent_bitmaps(request: Request) -> list[str]:

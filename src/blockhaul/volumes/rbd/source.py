@@ -148,7 +148,7 @@ class RbdSource(Source):
 
         volume = head.cluster.run(f"open {head.label}", open_volume)
         name, token = path_text(self._spec.image), volume.token(is_leaving)
-        captured = CapturedVolume(name, volume, token, volume.changes_since)
+        captured = CapturedVolume(name, volume, token=token, changes_since=volume.changes_since)
         return Capture([captured], held=snapshot is not None)
 
 

@@ -7,7 +7,7 @@
       containers:
         - {{- include "blockhaul.container" $part | nindent 10 }}
           args:
-            - --listen=0.0.0.0:8080
+            - --metrics-listen=0.0.0.0:8080
             - --namespace={{ .Release.Namespace }}
             - {{ print "--mover-image=" (include "blockhaul.image" .) | quote }}
             - --mover-pull-policy={{ .Values.image.pullPolicy }}
