@@ -28,6 +28,15 @@ def test_a_cancellation_ends_a_wait_and_reaches_later_jobs():
     Job(observer=cancellable()).check()
 
 
+def test_a_cancellation_ends_the_wait_for_another_job_on_the_budget():
+    budget, observer = Budget(), cancellable()
+    observer.note = lambda message: observer.cancellation.cancel()  # it says that it waits
+    with Job(budget).seated():
+        with pytest.raises(CancelledError), Job(budget, observer).seated():
+            pass
+        assert len(budget.seats) == 1
+
+
 def test_a_cancellation_ends_a_pre_command_and_the_post_command_still_runs(tmp_path):
     rig, observer = Rig(), cancellable()
 

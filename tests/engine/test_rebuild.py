@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from blockhaul import StoreError
+from blockhaul import Metrics, StoreError
 from blockhaul.repository.marks import read_mark
 from tests.support.repairs import (
     Scene,
@@ -33,6 +33,15 @@ def test_a_rebuilt_snapshot_keeps_its_pin_and_is_not_copied_again(scene):
     states = [read_mark(rig.inside(), each).state for each in [*rig.ids(), *old[:2]]]
     assert states == ["pinned", "kept", "kept", "forgotten", "forgotten"]
     assert {each.state for each in rig.repo.copy(scene.copy.repo).snapshots} == {"present"}
+
+
+def test_the_metrics_count_the_upload_of_a_rebuild_once(scene):
+    rig, metrics = scene.harmed("meta/", "deleted"), Metrics()
+    result = rig.repo.repair(copy=scene.copy.repo, observer=metrics)
+    samples = (sample for family in metrics.collect() for sample in family.samples)
+    uploaded = next(each.value for each in samples if each.labels == {"kind": "uploaded"})
+    assert result.rebuilt
+    assert uploaded == result.bytes_uploaded > 0
 
 
 def test_a_rebuild_reads_only_what_its_neighbour_lacks(rig):

@@ -78,7 +78,7 @@ def test_every_kind_of_entry_comes_back(rig, source, tmp_path, kind, options):
 def test_the_tar_stream_holds_the_same(rig, source, tmp_path):
     save(rig, ext(tmp_path / "disk", source, "-b", "4096"))
     result = extract(rig, stream := io.BytesIO())
-    assert "socket /socket" in result.warnings[0]
+    assert "cannot hold the socket socket;" in result.warnings[0]
     (tmp_path / "all.tar").write_bytes(stream.getvalue())
     (tmp_path / "out").mkdir()
     tool("tar", "-xpf", tmp_path / "all.tar", "--numeric-owner", "-C", tmp_path / "out")

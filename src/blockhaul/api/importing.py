@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from blockhaul.api.jobs import Jobs, spelled_all
-from blockhaul.engine.restore import Destination
 from blockhaul.importers.results import (
     Imported,
     ImportResult,
@@ -24,6 +23,7 @@ from blockhaul.stores.rdma import Rdma
 from blockhaul.stores.retrying import RetryPolicy
 from blockhaul.stores.s3_access import S3Access
 from blockhaul.volumes.backend import TargetRules
+from blockhaul.volumes.destination import Destination
 from blockhaul.volumes.locator import image_path
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from blockhaul.engine.copy import Copied, CopyOptions, CopyResult, copy
 from blockhaul.engine.files.browse import File, list_files
 from blockhaul.engine.files.selection import tree_path
 from blockhaul.engine.reading import ExplainedVolume, minding_prunes
-from blockhaul.engine.restore import Destination, RestoreResult, restore
+from blockhaul.engine.restore import RestoreResult, restore
 from blockhaul.engine.restore_member import Run
 from blockhaul.engine.thaw import Thawing
 from blockhaul.repository.checks import recording_damage
@@ -21,6 +21,7 @@ from blockhaul.runtime.errors import UsageError
 from blockhaul.runtime.job import Observer
 from blockhaul.volumes.backend import TargetRules
 from blockhaul.volumes.base import Volume
+from blockhaul.volumes.destination import Destination
 
 if TYPE_CHECKING:
     from blockhaul.api.repository import Repository

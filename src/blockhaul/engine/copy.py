@@ -213,17 +213,14 @@ class _Copy:
     def _back_up(self, snapshot: StoredSnapshot, base: Base | None) -> tuple[str, int]:
         record, relay = snapshot.record, Relay(self._job, self._options.observer)
         options = BackupOptions(name=record.name, tags=record.tags, original=snapshot)
-        with self._job.part(self._shares.backup, relay) as job:
+        with self._job.step(self._shares.backup, relay) as job:
             repo = self._source.for_job(job)
             source = SnapshotSource(repo, snapshot, self._known, self._shares)
-            try:
-                if base:
-                    changed = None if base.has_tokens else source.changes_from(base.snapshot)
-                    options = replace(options, parent=base.parent, changed=changed)
-                with recording_damage(repo), minding_prunes(repo, snapshot):
-                    result = backup(self._destination.for_job(job), [source], options)
-            finally:
-                self._job.absorb(job.counts)
+            if base:
+                changed = None if base.has_tokens else source.changes_from(base.snapshot)
+                options = replace(options, parent=base.parent, changed=changed)
+            with recording_damage(repo), minding_prunes(repo, snapshot):
+                result = backup(self._destination.for_job(job), [source], options)
         return result.snapshot.id, result.bytes_read
 
     def _follow_up(self, entry: Entry, holdings: Holdings) -> None:

@@ -37,6 +37,9 @@ class _Relay(Observer):
     def warning(self, message: str) -> None:
         self._whole.warn(f"{self._source}: {message}")
 
+    def note(self, message: str) -> None:
+        self._whole.note(f"{self._source}: {message}")
+
 
 def backup_each(
     repo: Repo,

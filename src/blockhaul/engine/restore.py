@@ -4,7 +4,6 @@ import contextlib
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, cast
@@ -20,20 +19,19 @@ from blockhaul.repository.keyring import PackId
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import TREE, VOLUME, Member
 from blockhaul.runtime.errors import DamageError, UsageError
-from blockhaul.runtime.job import Job, Requests
+from blockhaul.runtime.job import Requests
 from blockhaul.runtime.newfile import NewFile
 from blockhaul.runtime.rdma_use import RdmaUse
 from blockhaul.runtime.text import path_text
 from blockhaul.stores.base import ArchivedError
-from blockhaul.volumes.backend import Target, TargetRules
+from blockhaul.volumes.backend import TargetRules
 from blockhaul.volumes.base import Extent, WritableVolume
+from blockhaul.volumes.destination import Destination, open_stream, open_volume
 from blockhaul.volumes.file import explained
 from blockhaul.volumes.locator import Locator, backend_of, local_path
 from blockhaul.volumes.target import (
     check_directory,
-    check_fits,
     check_member_path,
-    check_parent,
     is_stream,
     make_directory,
     open_target,
@@ -43,7 +41,6 @@ from blockhaul.volumes.target import (
 if TYPE_CHECKING:
     from blockhaul.engine.files.restore import TreeRestore
 
-Destination = Locator | BinaryIO | WritableVolume
 FromDisk = Callable[[Run, Member, Destination], None]
 """Restores the run's paths out of the filesystems in a volume."""
 
@@ -187,7 +184,7 @@ def _to_destination(run: Run, destination: Destination, member: str | None) -> s
     elif rules.dry_run:  # opening a pipe would end its reader's input
         chosen().to_stream(None)
     else:
-        with explained(f"write to {path_text(path)}"), path.open("wb") as stream:
+        with open_stream(path) as stream:
             chosen().to_stream(stream)
     return None
 
@@ -225,33 +222,6 @@ def _is_volume(destination: Locator | WritableVolume, rules: TargetRules, *, sev
         return True
     path = Path(text := local_path(destination))
     return not (is_stream(path, rules) or text.endswith("/") or path.is_dir() or several)
-
-
-@contextlib.contextmanager
-def open_volume(
-    job: Job, destination: Locator | WritableVolume, size: int, rules: TargetRules
-) -> Iterator[Target]:
-    if isinstance(destination, WritableVolume):
-        if not rules.overwrite:
-            raise UsageError("a volume that exists is restored only with overwrite=True")
-        check_fits("the target", destination.size, size)
-        yield Target(destination, is_new=False, keeps_tail=True)
-        if not rules.dry_run:
-            destination.flush()
-        return
-    text = os.fspath(destination)
-    if (backend := backend_of(destination)) is None:
-        check_parent(Path(text))
-        opener: AbstractContextManager[Target] = open_target(Path(text), size, rules)
-    elif backend.target is None:
-        raise UsageError(
-            f"a running machine ({text.partition(':')[0]}:) is no target; shut it down, and "
-            "restore to its disk with --overwrite"
-        )
-    else:
-        opener = backend.target(text, size, rules, job)
-    with opener as target:
-        yield target
 
 
 def _to_directory(run: Run, member: str | None, directory: Path, *, is_tree: bool) -> None:

@@ -1,9 +1,5 @@
 """Writing one member of a snapshot to a volume or a stream. Only checked bytes are written."""
 
-import contextlib
-import io
-import os
-import stat
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -22,7 +18,7 @@ from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import Member, StoredSnapshot
 from blockhaul.volumes.backend import Target, TargetRules
 from blockhaul.volumes.base import Extent, WritableVolume
-from blockhaul.volumes.file import explained
+from blockhaul.volumes.destination import Output
 from blockhaul.volumes.source import UntrackedError
 from blockhaul.volumes.throttled import ThrottledTarget
 
@@ -150,19 +146,11 @@ class MemberRestore:
         fetch_blocks(self._run.repo, member, blocks, write, self._on_lost)
 
     def _write_stream(self, stream: BinaryIO) -> None:
+        output = Output(self._job, stream)
+
         def write(data: memoryview) -> None:
             self._job.advance(len(data))
-            with explained("write to the output"):
-                while data:  # an unbuffered stream may take a part
-                    taken: int | None = stream.write(data)
-                    if taken is None and not isinstance(stream, io.RawIOBase):
-                        return  # only from a raw stream does None mean "nothing yet"
-                    data = data[taken:]
+            output.write(data)
 
         stream_volume(self._run.repo, self.map, write, self._on_lost)
-        with explained("write to the output"):
-            stream.flush()
-            with contextlib.suppress(io.UnsupportedOperation, AttributeError):
-                mode = os.fstat(stream.fileno()).st_mode
-                if stat.S_ISREG(mode) or stat.S_ISBLK(mode):
-                    os.fsync(stream.fileno())
+        output.flush()

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from blockhaul.engine.restore import open_volume
 from blockhaul.runtime.errors import UsageError, VolumeError
 from blockhaul.runtime.job import Job
 from blockhaul.runtime.text import path_text
 from blockhaul.volumes.backend import TargetRules
 from blockhaul.volumes.base import Volume, WritableVolume
+from blockhaul.volumes.destination import open_volume
 from blockhaul.volumes.locator import Locator, backend_of, image_path, local_path
 
 _GET_GENERATION = 0x80087601  # FS_IOC_GETVERSION

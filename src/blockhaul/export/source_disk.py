@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 
-from blockhaul.engine.restore import open_volume
 from blockhaul.export.disk import Disk
 from blockhaul.export.file_disk import file_disk
 from blockhaul.export.volume_disk import VolumeDisk, identity_of
 from blockhaul.runtime.errors import UsageError
 from blockhaul.runtime.job import Job
 from blockhaul.volumes.backend import TargetRules
+from blockhaul.volumes.destination import open_volume
 from blockhaul.volumes.locator import SourceLike, backend_of, image_path, local_path, open_source
 from blockhaul.volumes.rbd.spec import Spec
 from blockhaul.volumes.source import CapturedVolume, Request, Source

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import stat
-import tarfile
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -12,11 +11,10 @@ from typing import BinaryIO, cast
 from blockhaul.engine.files.browse import File, described
 from blockhaul.engine.files.selection import outermost, tree_path
 from blockhaul.engine.files.tree_writer import DirectoryWriter
-from blockhaul.engine.restore import Destination
 from blockhaul.engine.restore_member import Run
 from blockhaul.engine.thaw import needs_thawing
 from blockhaul.export.on_demand import LEAST_CACHE, OnDemandVolume
-from blockhaul.filesystems.browser import Browser, spelled
+from blockhaul.filesystems.browser import Browser
 from blockhaul.filesystems.layout import Layout
 from blockhaul.filesystems.tree import DiskTree, content_of
 from blockhaul.repository.repo import Repo
@@ -25,13 +23,12 @@ from blockhaul.runtime.buffers import MIB, Bytes, allocate
 from blockhaul.runtime.errors import UsageError
 from blockhaul.runtime.job import Job
 from blockhaul.runtime.pool import Pool
-from blockhaul.runtime.text import path_text
 from blockhaul.stores.base import ArchivedError
 from blockhaul.trees.base import Dense, Item, is_made_up
-from blockhaul.trees.tar import TAR_TYPES, tar_header
+from blockhaul.trees.tar import TAR_END, tar_parts
 from blockhaul.trees.target import Described
 from blockhaul.volumes.base import Volume, WritableVolume
-from blockhaul.volumes.file import explained
+from blockhaul.volumes.destination import Destination, Output, open_stream
 from blockhaul.volumes.locator import backend_of, local_path
 from blockhaul.volumes.target import check_directory, is_stream, make_directory
 
@@ -76,7 +73,7 @@ def restore_from_disk(run: Run, member: Member, destination: Destination) -> Non
             DirectoryWriter(job, tree, path, tree.above).run(pool, browser.refuse)
             browser.finish("restored")
         else:
-            with explained(f"write to {path_text(path)}"), path.open("wb") as stream:
+            with open_stream(path) as stream:
                 _to_tar(job, browser, tree, stream)
 
 
@@ -119,26 +116,28 @@ def _has_content(item: Item) -> bool:
 
 def _to_tar(job: Job, browser: Browser, tree: DiskTree, stream: BinaryIO) -> None:
     """After a failure it has no end marker."""
-    buffer = allocate(MIB)
+    output, buffer = Output(job, stream), allocate(MIB)
+
+    def first_name(entry: Described) -> bytes | None:
+        link = cast(Item, entry).link
+        return None if link == entry.path else link
+
+    def content(entry: Described) -> Iterator[Bytes]:
+        with tree.open(cast(Item, entry)) as opened, Dense(opened) as dense:
+            while count := dense.fill(buffer):
+                yield buffer[:count]
 
     def write(data: Bytes) -> None:
         job.count(written=len(data))
         job.advance(len(data))
-        while data:  # a raw stream may take only a part
-            data = memoryview(data)[stream.write(data) or 0 :]
+        output.write(data)
 
-    with explained("write the stream"):
-        for item in _items(job, tree):
-            if stat.S_IFMT(item.mode) not in TAR_TYPES:
-                job.warn(f"tar cannot hold the socket {spelled(item.path)}; restore to a directory")
-                continue
-            write(tar_header(cast(Described, item), None if item.link == item.path else item.link))
-            if _has_content(item):
-                with tree.open(item) as content, Dense(content) as dense:
-                    while count := dense.fill(buffer):
-                        write(buffer[:count])
-                write(bytes(-item.size % tarfile.BLOCKSIZE))
-        stream.flush()
-        browser.finish("in the stream")
-        write(bytes(2 * tarfile.BLOCKSIZE))
-        stream.flush()
+    entries = cast(Iterator[Described], _items(job, tree))
+    # Closing it ends the threads that read a file ahead.
+    with contextlib.closing(tar_parts(entries, first_name, content, job.warn)) as parts:
+        for part in parts:
+            write(part)
+    output.flush()
+    browser.finish("in the stream")
+    write(TAR_END)
+    output.flush()

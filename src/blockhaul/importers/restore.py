@@ -1,6 +1,5 @@
 """Restoring straight from another tool's repository. Success means that the target is durable."""
 
-import contextlib
 import os
 import stat
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import BinaryIO
 from blockhaul.engine.files.problems import MAX_PROBLEMS, FileProblem
 from blockhaul.engine.files.tree_writer import DirectoryWriter
 from blockhaul.engine.image_mixups import refuse_volume_mixup
-from blockhaul.engine.restore import Destination, open_volume
 from blockhaul.engine.runs import runs_of
 from blockhaul.importers.catalog import Catalog
 from blockhaul.importers.results import OldRestoreResult
@@ -17,16 +15,19 @@ from blockhaul.importers.source import fetch_pool, member_name
 from blockhaul.importers.tree import ForeignTree
 from blockhaul.importers.volume import ForeignVolume
 from blockhaul.runtime.buffers import MIB, allocate, is_zero
-from blockhaul.runtime.diskio import sync_directory
 from blockhaul.runtime.errors import UsageError
 from blockhaul.runtime.job import Job
-from blockhaul.runtime.text import path_text
 from blockhaul.trees.base import shown
 from blockhaul.volumes.backend import Target, TargetRules
 from blockhaul.volumes.base import Volume, WritableVolume
-from blockhaul.volumes.file import explained
-from blockhaul.volumes.locator import backend_of, local_path
-from blockhaul.volumes.target import check_directory, check_member_path, is_stream, unshare
+from blockhaul.volumes.destination import Destination, Output, open_stream, open_volume, path_of
+from blockhaul.volumes.target import (
+    check_directory,
+    check_member_path,
+    is_stream,
+    make_directory,
+    unshare,
+)
 from blockhaul.volumes.throttled import ThrottledTarget
 
 _STEP = MIB
@@ -49,7 +50,7 @@ def restore_old(
             volume = ForeignVolume(archive, root, pool)
             job.begin(name, volume.data_size())
             created = _restore_volume(job, volume, name, destination, rules)
-    elif (text := _path_of(destination)) is None:
+    elif (text := path_of(destination)) is None:
         raise UsageError("this snapshot is a tree; give a directory, or import it to get tar")
     else:
         check_directory(Path(text), rules)
@@ -69,11 +70,6 @@ def restore_old(
     )
 
 
-def _path_of(destination: Destination) -> str | None:
-    is_path = isinstance(destination, str | os.PathLike) and not backend_of(destination)
-    return local_path(destination) if is_path else None  # type: ignore[arg-type]
-
-
 def _restore_volume(
     job: Job, volume: Volume, name: str, destination: Destination, rules: TargetRules
 ) -> str | None:
@@ -82,19 +78,18 @@ def _restore_volume(
         if not rules.dry_run:
             _to_stream(job, volume, destination)
         return None
-    if (text := _path_of(destination)) is not None:
+    if (text := path_of(destination)) is not None:
         if is_stream(path := Path(text), rules):
             if not rules.dry_run:
-                with explained(f"write to {path_text(path)}"), path.open("wb") as stream:
+                with open_stream(path) as stream:
                     _to_stream(job, volume, stream)
             return None
         if text.endswith("/") or path.is_dir():
             check_directory(path, rules)
             if rules.dry_run and not path.exists():
                 return None
-            with explained(f"create {path_text(path)}"), contextlib.suppress(FileExistsError):
-                path.mkdir()
-                sync_directory(path.absolute().parent)
+            if not rules.dry_run:
+                make_directory(path)
             check_member_path(destination := path / name)
             if rules.overwrite and not rules.dry_run:
                 unshare(destination)
@@ -129,12 +124,10 @@ def _to_target(job: Job, volume: Volume, target: Target) -> None:
 
 
 def _to_stream(job: Job, volume: Volume, stream: BinaryIO) -> None:
-    buffer = allocate(_STEP)
-    with explained("write the stream"):
-        for offset in range(0, volume.size, _STEP):
-            volume.read_into(data := buffer[: volume.size - offset], offset)
-            job.count(written=len(data))
-            job.advance(len(data))
-            while data:  # a raw stream may take only a part
-                data = data[stream.write(data) or 0 :]
-        stream.flush()
+    output, buffer = Output(job, stream), allocate(_STEP)
+    for offset in range(0, volume.size, _STEP):
+        volume.read_into(data := buffer[: volume.size - offset], offset)
+        job.count(written=len(data))
+        job.advance(len(data))
+        output.write(data)
+    output.flush()

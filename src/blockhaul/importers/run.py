@@ -118,12 +118,11 @@ class _Import:
             parent=self._parent(name, time),
             original=StoredSnapshot(SnapshotKey("", time, 0, original), record),
         )
-        with self._job.part(self._job.budget, Relay(self._job, self._options.observer)) as job:
+        with self._job.step(self._job.budget, Relay(self._job, self._options.observer)) as job:
             source = ForeignSource(job, self._catalog, snapshot, self._options.as_volume)
             try:
                 return backup(self._repo.for_job(job), [source], options)
             finally:
-                self._job.absorb(job.counts)
                 self._fitted |= source.fitted
 
     def _parent(self, name: str, time: int) -> str | None:

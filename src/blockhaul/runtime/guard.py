@@ -7,6 +7,7 @@ import signal
 import subprocess
 from collections.abc import Mapping
 
+from blockhaul.runtime.environment import for_users_command
 from blockhaul.runtime.priority import at_usual_priority
 from blockhaul.runtime.text import system_text
 
@@ -24,15 +25,6 @@ _RELAY = "trap : HUP INT PIPE TERM; cat >&2; exec cat"
 _SECONDS_TO_RELAY = 1  # a command may leave a child that holds the pipe
 
 
-def without_passwords() -> dict[str, str]:
-    """The environment for a user's command."""
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if not (name.startswith("BLOCKHAUL_") and name.endswith("PASSWORD"))
-    }
-
-
 class Guard:
     """Starts the shell command `first` at once. Both print to our stderr, and have no terminal."""
 
@@ -41,7 +33,7 @@ class Guard:
         at_usual_priority(lambda: self._start(first, second, variables or {}))
 
     def _start(self, first: str, second: str, variables: Mapping[str, str]) -> None:
-        environment = without_passwords()
+        environment = for_users_command()
         self._relay = subprocess.Popen(
             ["/bin/sh", "-c", _RELAY],
             stdin=subprocess.PIPE,

@@ -81,7 +81,7 @@ class Job:
         self._started = time.perf_counter()
         self._stopped = threading.Event()
         self._error: BaseException | None = None
-        self._warnings: list[str] = []
+        self._warnings: dict[str, None] = {}
         self._parts: set[Job] = set()
         self._phase, self._done, self._total, self._reported = "", 0, 0, 0.0
         if self._observer.cancellation:
@@ -101,7 +101,8 @@ class Job:
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return tuple(self._warnings)
+        with self._lock:
+            return tuple(self._warnings)
 
     def count(self, **amounts: int) -> None:
         self.absorb(amounts)
@@ -187,7 +188,7 @@ class Job:
         with self._lock:
             if message in self._warnings:
                 return
-            self._warnings.append(message)
+            self._warnings[message] = None
         self._observer.warning(message)
 
     def begin(self, phase: str, total: int) -> None:
@@ -280,10 +281,21 @@ class Job:
             with self._lock:
                 self._parts.remove(part)
 
+    @contextlib.contextmanager
+    def step(self, budget: Budget, observer: Observer) -> Iterator["Job"]:
+        """A `part` whose counts are this job's too, however it ends."""
+        with self.part(budget, observer) as part:
+            try:
+                yield part
+            finally:
+                self.absorb(part.counts)
+
     def seated(self) -> contextlib.AbstractContextManager[None]:
         """Hold one of the budget's shares."""
         waiting = "waiting for another job on this budget; to run more at once, raise its shared_by"
-        return self.budget.seats.one_of(self.budget.shared_by, lambda: self.note(waiting))
+        return self.budget.seats.one_of(
+            self.budget.shared_by, lambda: self.note(waiting), self.check
+        )
 
     def check(self) -> None:
         """Raise if the job has been stopped."""

@@ -5,6 +5,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 
+_LOOK_UP_EVERY = 0.1
+
 
 class Seats:
     """Those who wait go in the order that they came."""
@@ -18,7 +20,10 @@ class Seats:
         return len(self._line)
 
     @contextlib.contextmanager
-    def one_of(self, count: int, before_waiting: Callable[[], None]) -> Iterator[None]:
+    def one_of(
+        self, count: int, before_waiting: Callable[[], None], check: Callable[[], None]
+    ) -> Iterator[None]:
+        """`check` may end the wait by raising."""
         with self._changed:
             self._line.append(ticket := object())
             must_wait = len(self._line) > count
@@ -26,7 +31,9 @@ class Seats:
             if must_wait:
                 before_waiting()
                 with self._changed:
-                    self._changed.wait_for(lambda: self._line.index(ticket) < count)
+                    while self._line.index(ticket) >= count:
+                        check()
+                        self._changed.wait(_LOOK_UP_EVERY)
             yield
         finally:
             with self._changed:

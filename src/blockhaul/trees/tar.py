@@ -1,12 +1,20 @@
-"""Entries as the headers of a tar stream, in the pax format."""
+"""Entries as a tar stream, in the pax format."""
 
 import os
 import stat
 import tarfile
+from collections.abc import Callable, Generator, Iterable
+from typing import TypeVar
 
+from blockhaul.trees.base import is_made_up, shown
 from blockhaul.trees.target import Described
 
-TAR_TYPES = {
+TAR_END = bytes(2 * tarfile.BLOCKSIZE)
+
+_Entry = TypeVar("_Entry", bound=Described)
+_Part = TypeVar("_Part")
+
+_TYPES = {
     stat.S_IFREG: tarfile.REGTYPE,
     stat.S_IFDIR: tarfile.DIRTYPE,
     stat.S_IFLNK: tarfile.SYMTYPE,
@@ -16,12 +24,35 @@ TAR_TYPES = {
 }
 
 
-def tar_header(entry: Described, first_name: bytes | None) -> bytes:
+def tar_parts(
+    entries: Iterable[_Entry],
+    first_name: Callable[[_Entry], bytes | None],
+    content: Callable[[_Entry], Iterable[_Part]],
+    warn: Callable[[str], None],
+) -> Generator[bytes | _Part]:
+    """Headers and padding, around each file's `content`. The caller adds TAR_END if all went well.
+
+    `first_name` gives the earlier entry that one is a hard link to.
+    """
+    for entry in entries:
+        if is_made_up(entry.path, entry.device):
+            continue
+        if stat.S_IFMT(entry.mode) not in _TYPES:
+            warn(f"tar cannot hold the socket {shown(entry.path)}; restore to a directory")
+            continue
+        first = first_name(entry)
+        yield _header(entry, first)
+        if first is None and stat.S_ISREG(entry.mode):
+            yield from content(entry)
+            yield bytes(-entry.size % tarfile.BLOCKSIZE)
+
+
+def _header(entry: Described, first_name: bytes | None) -> bytes:
     def text(raw: bytes) -> str:
         return raw.decode(errors="surrogateescape")
 
     info = tarfile.TarInfo(text(entry.path) or ".")
-    info.type = tarfile.LNKTYPE if first_name else TAR_TYPES[stat.S_IFMT(entry.mode)]
+    info.type = tarfile.LNKTYPE if first_name else _TYPES[stat.S_IFMT(entry.mode)]
     info.linkname = text(first_name or entry.target)
     info.size = 0 if first_name else entry.size
     info.mode, info.uid, info.gid = stat.S_IMODE(entry.mode), entry.uid, entry.gid

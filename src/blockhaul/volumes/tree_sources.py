@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from datetime import datetime
 from typing import BinaryIO, cast
 
+from blockhaul.runtime.environment import for_users_command
 from blockhaul.runtime.errors import UsageError, VolumeError
 from blockhaul.runtime.text import host_name, path_text, system_text
 from blockhaul.trees.excludes import Excludes, WalkRules, mistaken
@@ -111,8 +112,6 @@ class CommandSource(Source):
         import shutil  # these are slow to import
         import subprocess
 
-        from blockhaul.runtime.guard import without_passwords
-
         def require_success() -> None:
             if status := process.wait():
                 how = f"status {status}" if status > 0 else f"signal {-status}"
@@ -129,7 +128,7 @@ class CommandSource(Source):
             bufsize=0,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            env=without_passwords(),
+            env=for_users_command(),
             start_new_session=True,
         ) as process:
             try:

@@ -1,8 +1,8 @@
 """Restoring a tree as a tar stream, and a stream as itself. Fetching runs ahead of the writing."""
 
-import stat
-import tarfile
+import functools
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import BinaryIO
 
 from blockhaul.engine.files.chunks import data_size, grouped
@@ -12,10 +12,9 @@ from blockhaul.runtime.budget import FETCH_SIZE
 from blockhaul.runtime.buffers import MIB, Bytes, allocate, part_of
 from blockhaul.runtime.job import Job
 from blockhaul.runtime.pool import Pool
-from blockhaul.trees.base import is_made_up, shown
-from blockhaul.trees.tar import TAR_TYPES, tar_header
+from blockhaul.trees.tar import TAR_END, tar_parts
 from blockhaul.volumes.backend import Target
-from blockhaul.volumes.file import explained
+from blockhaul.volumes.destination import Output
 from blockhaul.volumes.throttled import ThrottledTarget
 
 _MOST_STEPS = 1024
@@ -25,24 +24,10 @@ _Step = bytes | tuple[bytes, list[Chunk]]
 
 
 def write_tar(job: Job, selection: Selection, stream: BinaryIO) -> None:
-    """In the pax format. After a failure it has no end marker."""
-
-    def steps() -> Iterator[_Step]:
-        links = Links()
-        for entry in selection.entries():
-            if is_made_up(entry.path, entry.device):
-                continue
-            if stat.S_IFMT(entry.mode) not in TAR_TYPES:
-                job.warn(f"tar cannot hold the socket {shown(entry.path)}; restore to a directory")
-                continue
-            first = links.first_name(entry)
-            yield tar_header(entry, first)
-            if first is None:
-                yield from _content(selection, entry)
-                yield bytes(-entry.size % tarfile.BLOCKSIZE)
-        yield bytes(2 * tarfile.BLOCKSIZE)
-
-    _to_stream(job, selection, steps(), stream)
+    """After a failure it has no end marker."""
+    content = functools.partial(_content, selection)
+    parts = tar_parts(selection.entries(), Links().first_name, content, job.warn)
+    _to_stream(job, selection, chain(parts, [TAR_END]), stream)
 
 
 def write_stream(job: Job, selection: Selection, stream: BinaryIO) -> None:
@@ -82,7 +67,7 @@ def _content(selection: Selection, entry: Entry) -> Iterator[_Step]:
 
 
 def _to_stream(job: Job, selection: Selection, steps: Iterable[_Step], stream: BinaryIO) -> None:
-    zeros = allocate(MIB)
+    output, zeros = Output(job, stream), allocate(MIB)
 
     def write(data: Bytes | int) -> None:
         if isinstance(data, int):
@@ -91,12 +76,10 @@ def _to_stream(job: Job, selection: Selection, steps: Iterable[_Step], stream: B
                 write(zeros[: data - done])
             return
         job.count(written=len(data))
-        while data:  # a raw stream may take only a part
-            data = memoryview(data)[stream.write(data) or 0 :]
+        output.write(data)
 
-    with explained("write the stream"):
-        _in_order(job, selection, steps, write)
-        stream.flush()
+    _in_order(job, selection, steps, write)
+    output.flush()
 
 
 def _in_order(

@@ -198,7 +198,7 @@ class Rebuilder:
                         raise VolumeError("the source changed while it was read")
 
         with (
-            repo.job.part(repo.job.budget, _Progress(repo.job)) as job,
+            repo.job.step(repo.job.budget, _Progress(repo.job)) as job,
             Pool(job, job.budget.fetchers, "fetch") as pool,
         ):
             trees = [
@@ -210,10 +210,7 @@ class Rebuilder:
                 captured, attachments=record.attachments, confirm=confirm, trees=trees
             )
             source = _Fixed(record.source, capture)
-            try:
-                made = backup(repo.for_job(job), [source], options).snapshot
-            finally:
-                repo.job.count(**job.counts)
+            made = backup(repo.for_job(job), [source], options).snapshot
         return find_snapshot(repo, made.id)
 
     def _changes(self, old: Member, new: Member, volume: Patchwork) -> list[Extent] | None:

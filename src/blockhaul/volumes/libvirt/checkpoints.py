@@ -12,6 +12,7 @@ import time
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
+from blockhaul.runtime.environment import for_tool
 from blockhaul.runtime.errors import VolumeError
 from blockhaul.volumes.libvirt.description import Disk
 from blockhaul.volumes.libvirt.virsh import TIMEOUT, Domain, RefusedError
@@ -28,6 +29,7 @@ def image_chain(disk: Disk) -> list[ImageInfo] | None:
             ["qemu-img", "info", *options, disk.path],
             stdin=subprocess.DEVNULL,
             capture_output=True,
+            env=for_tool(),
             timeout=TIMEOUT,
             start_new_session=True,
         )

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 from xml.etree import ElementTree
 
+from blockhaul.runtime.environment import for_tool
 from blockhaul.runtime.errors import VolumeError
 
 TIMEOUT = 120
@@ -35,13 +36,12 @@ def reason_in(output: str) -> str:
 
 
 def virsh(*arguments: str, text: str = "", uri: str | None = None) -> str:
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("BLOCKHAUL_")}
     try:
         done = subprocess.run(
             ["virsh", *([f"--connect={uri}"] if uri else []), *arguments],
             input=text.encode(),
             capture_output=True,
-            env=environment | _PLAIN,
+            env=for_tool(**_PLAIN),
             timeout=TIMEOUT,
             start_new_session=True,  # Ctrl-C is for us
         )

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Generator
 
 from blockhaul.runtime.buffers import KIB
+from blockhaul.runtime.environment import for_tool
 from blockhaul.runtime.errors import VolumeError
 
 Sleep = Callable[[float], None]
@@ -112,8 +113,7 @@ def stream(sleep: Sleep, program: str, *arguments: str) -> Generator[bytes, None
 
 
 def _environment() -> dict[str, str]:
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(("BLOCKHAUL_", "AWS_"))}
-    return {**kept, "LC_ALL": "C", "LVM_SUPPRESS_FD_WARNINGS": "1"}
+    return for_tool(LC_ALL="C", LVM_SUPPRESS_FD_WARNINGS="1")
 
 
 def _reason(program: str, status: int, errors: bytes) -> str:

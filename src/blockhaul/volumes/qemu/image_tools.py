@@ -15,12 +15,12 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import IO
 
+from blockhaul.runtime.environment import for_tool
 from blockhaul.runtime.errors import VolumeError
 from blockhaul.runtime.shared_memory import memory_file
 from blockhaul.volumes.file import explained
 
 _PATIENCE = 600  # seconds; closing an image syncs it
-_SECRETS = ("BLOCKHAUL_", "AWS_")
 
 # The listening socket comes as stdout, and goes to qemu-nbd by socket activation. A line on stdin
 # asks qemu-nbd to stop. It forgets a signal that comes while it starts, so once stdin is closed,
@@ -109,7 +109,6 @@ class _Child:
         self._is_stuck = False
         # Popen waits by sleeping, which would double the cost of a short command.
         self._life, held = os.pipe()
-        environment = {k: v for k, v in os.environ.items() if not k.startswith(_SECRETS)}
         try:
             self._process = subprocess.Popen(
                 arguments,
@@ -117,7 +116,7 @@ class _Child:
                 stdout=stdout,
                 stderr=self._log,
                 pass_fds=[held],
-                env={**environment, "LC_ALL": "C"},
+                env=for_tool(LC_ALL="C"),
                 start_new_session=True,  # Ctrl-C is for us
             )
         except OSError as error:
