@@ -7,13 +7,13 @@ import os
 import subprocess
 import sys
 import time
-from argparse import ArgumentTypeError
 from pathlib import Path
 
 import psutil
 import pytest
 
-from blockhaul.cli.units import parse_cpus, parse_rate
+from blockhaul import UsageError
+from blockhaul.runtime.units import parse_cpus, parse_rate
 from tests.cli.harness import MIB, REPO, command, holds
 from tests.support.programs import require, unavailable
 from tests.support.volumes import noise
@@ -36,7 +36,7 @@ def test_rates_are_read_as_people_write_them(text, rate):
     "text", ["", "fast", "-1M", "0", "0Mbit/s", "10Mb/s", "10Mb", "1M/min", "1e9", "inf", "5000"]
 )
 def test_an_unclear_rate_is_refused(text):
-    with pytest.raises(ArgumentTypeError):
+    with pytest.raises(UsageError):
         parse_rate(text)
 
 
@@ -48,7 +48,7 @@ def test_cpus_are_a_count_a_fraction_or_a_list():
         {5},
     ]
     for wrong in ("", "3-1", "1,", "all", "-1", "50%"):
-        with pytest.raises(ArgumentTypeError):
+        with pytest.raises(UsageError):
             parse_cpus(wrong)
 
 

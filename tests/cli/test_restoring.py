@@ -92,7 +92,7 @@ def test_a_snapshot_goes_to_an_archive_and_comes_back(
     assert frozen() == frozen()
     assert (frozen()["packs_frozen"], frozen()["storage_class"]) == (1, storage_class)
     assert "would thaw 512." in bare(*cold, "restore", "db", "out", "--dry-run").out
-    assert bare(*cold, "restore", "db", "out", "--thaw-tier", "slow").failed(2, "no thaw tier")
+    assert bare(*cold, "restore", "db", "out", "--thaw-tier", "slow").failed(2, "standard or bulk")
     with monkeypatch.context() as slowed:  # moto is ready at once, and AWS is not
         slowed.setattr(S3Store, "thaw", lambda *_: False)
         assert bare(*cold, "restore", "db", "out", "--no-wait").failed(1, "run this again at")

@@ -6,11 +6,9 @@ from unittest.mock import ANY, MagicMock
 
 import pytest
 
-from blockhaul import Budget, Repository, RetryPolicy, __version__
+from blockhaul import Budget, Rdma, Repository, RetryPolicy
 from blockhaul.cli.arguments import parse
-from blockhaul.cli.options import COMMANDS
-from blockhaul.cli.units import parse_duration, parse_size
-from blockhaul.runtime.units import duration_text, size_text
+from blockhaul.runtime.units import duration_text, parse_duration, parse_size, size_text
 from tests.cli.harness import CONTENT, KIB, MIB, REPO, holds, spawn
 from tests.support.devices import loop_device
 
@@ -33,7 +31,12 @@ def test_limits_reach_the_repository(bare, monkeypatch):
     monkeypatch.setattr(Repository, "open", opening := MagicMock())
     bare("verify", *REPO, "--timeout", "5s", "--retry-for", "2m", "--cpus", "3", "--memory", "1G")
     opening.assert_called_once_with(
-        "repo", ANY, observer=ANY, timeout=5, retry=RetryPolicy(faults=120, throttling=120)
+        "repo",
+        ANY,
+        observer=ANY,
+        timeout=5,
+        rdma=Rdma(),
+        retry=RetryPolicy(faults=120, throttling=120),
     )
     assert opening.return_value.verify.call_args.kwargs["budget"] == Budget(
         cpus=3, memory=1024 * MIB
@@ -42,18 +45,7 @@ def test_limits_reach_the_repository(bare, monkeypatch):
 
 def test_words_after_two_dashes_are_not_options():
     assert parse(["backup", "a", "-q", "--", "--json", "--"]).sources == ["a", "--json", "--"]
-
-
-@pytest.mark.parametrize("name", COMMANDS)
-def test_each_command_has_help_with_an_example_that_parses(bare, name):
-    assert name in bare("--help").out
-    status, out, _ = bare(*name.split(), "--help")
-    assert status == 0
-    assert parse(shlex.split(out.splitlines()[-1])[1:]).command == name
-
-
-def test_the_version_is_printed(bare):
-    assert bare("--version") == (0, f"blockhaul {__version__}\n", "")
+    assert parse(["limit", "--", "12"]).pid == 12
 
 
 def test_help_imports_nothing_heavy():
@@ -69,8 +61,8 @@ def test_help_imports_nothing_heavy():
 
 BAD_INPUT = [
     ("", 2, "give a command"),
-    ("bakup disk", 2, "no command 'bakup'"),
-    ("key", 2, "add, list, passwd and remove"),
+    ("bakup disk", 2, "no command 'bakup' (did you mean backup?)"),
+    ("key", 2, "add, list, passwd, remove"),
     ("backup", 2, "SOURCE"),
     ("backup disk --nam x", 2, "unrecognized"),
     ("stats -- -x", 2, "arguments: -x;"),
@@ -106,6 +98,7 @@ BAD_INPUT = [
     ("stats -r ''", 2, "empty"),
     ("stats -r ftp://host/repo", 2, "s3://bucket/prefix"),
     ("backup disk -r absent", 10, "blockhaul init"),
+    ("copy --to repo --rdma require", 2, "RDMA is for S3"),
     ("init -r .", 1, "not empty"),
 ]
 

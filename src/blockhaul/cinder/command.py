@@ -10,31 +10,35 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 
+from blockhaul import __version__
 from blockhaul.runtime.errors import BlockhaulError, UsageError
 from blockhaul.runtime.units import counted
 
 _FAILED, _WRONG_USAGE, _INTERRUPTED = 1, 2, 130
 
 
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
+def parser() -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(
         "blockhaul-cinder",
-        description="Move the backups of Cinder's own drivers into blockhaul. Run it as "
+        description="Move the backups of Cinder's own drivers into blockhaul. Run it as\n"
         "cinder-backup's user, on a host whose backup_driver is blockhaul's.",
-        epilog="example: blockhaul-cinder migrate --dry-run",
+        epilog="example:\n  blockhaul-cinder migrate --dry-run",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
     )
-    add = parser.add_argument
-    add("command", choices=["migrate"])
+    add = made.add_argument
+    add("--version", action="version", version=f"%(prog)s {__version__}")
+    add("command", choices=["migrate"], help="the only one")
     add("backups", metavar="BACKUP", nargs="*", help="ids (default: all of the old drivers')")
     add("--config-file", action="append", metavar="FILE", help="default: where Cinder looks")
-    add("--config-dir", action="append", metavar="DIR")
+    add("--config-dir", action="append", metavar="DIR", help="as for cinder-backup")
     add("--scratch", metavar="DIR", help="with room for one volume's data (default: TMPDIR)")
     add("--dry-run", action="store_true", help="only list the backups")
-    return parser.parse_intermixed_args(argv)
+    return made
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parse(sys.argv[1:] if argv is None else argv)
+    arguments = parser().parse_intermixed_args(argv)
     try:
         _start_cinder(arguments)
         return _migrate(arguments)

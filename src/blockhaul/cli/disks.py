@@ -8,10 +8,12 @@ from dataclasses import dataclass
 
 from blockhaul.api import NoRepositoryError, NoSnapshotError, Repository, UsageError, VolumeError
 from blockhaul.api.exporting import Disk, SnapshotDisk, open_disk
-from blockhaul.cli.connect import budget_of, connect, named_repository
+from blockhaul.cli.connect import connect
 from blockhaul.cli.documents import Document
 from blockhaul.cli.progress import Reporter
 from blockhaul.cli.reports import SHORT_ID
+from blockhaul.cli.resources import budget_of
+from blockhaul.cli.stores import named_repository
 from blockhaul.cli.thawing import thawing_of
 from blockhaul.export.nvme import NamespaceEntry
 from blockhaul.export.on_demand import LEAST_CACHE

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import importlib
 import io
+import itertools
 import os
 import signal
 import sys
@@ -11,6 +12,7 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 
 from blockhaul.cli.arguments import parse
+from blockhaul.cli.flags import COMMANDS
 from blockhaul.cli.output import print_json, say
 from blockhaul.cli.statuses import DAMAGE_FOUND, FAILED, INTERRUPTED, status_of
 from blockhaul.runtime.errors import BlockhaulError
@@ -20,15 +22,18 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)
 
 
 def main(argv: Sequence[str]) -> int:
+    command, wants_json = "", "--json" in itertools.takewhile("--".__ne__, argv)
     try:
-        return _execute(parse(argv))
+        arguments = parse(argv)
+        command = arguments.command
+        return _run_job(arguments) if COMMANDS[command].is_job else _load(command)(arguments)
     except KeyboardInterrupt:
         message, status = "interrupted; every earlier snapshot is whole", INTERRUPTED
     except BrokenPipeError:  # as in `blockhaul snapshots | head`
         return FAILED
     except BlockhaulError as error:
         message, status = str(error), status_of(error)
-        if status == DAMAGE_FOUND and not {"verify", "import"} & set(argv):
+        if status == DAMAGE_FOUND and command not in ("verify", "import"):
             message = f"damage found: {message}. `blockhaul verify --read-data` shows its extent"
     except MemoryError:
         message, status = "out of memory; allow the process more, or lower --memory", FAILED
@@ -38,13 +43,13 @@ def main(argv: Sequence[str]) -> int:
         message = f"{type(error).__name__}: {error}; BLOCKHAUL_DEBUG=1 shows where it happened"
         status = FAILED
     say(f"error: {message}")
-    if "--json" in argv:
+    if wants_json:
         with contextlib.suppress(OSError, BlockhaulError):
             print_json({"error": message, "status": status})
     return status
 
 
-def _execute(arguments: Namespace) -> int:
+def _run_job(arguments: Namespace) -> int:
     from blockhaul.cli.observing import observed, recording_failure  # these load the engine
     from blockhaul.cli.resources import applied
 
@@ -56,15 +61,15 @@ def _execute(arguments: Namespace) -> int:
 
                 stack.enter_context(profiled(arguments))
             stack.enter_context(applied(arguments))
-            command = load(arguments.command)
+            command = _load(arguments.command)
         return observed(arguments, command)
 
 
-def load(command: str) -> Callable[[Namespace], int]:
+def _load(command: str) -> Callable[[Namespace], int]:
     """Importing a command loads the engine, which --help does without."""
-    command += "_" * (command == "import")  # a keyword cannot name a function
-    module = importlib.import_module(f"blockhaul.cli.commands.{command.split()[0]}")
-    function: Callable[[Namespace], int] = getattr(module, command.replace(" ", "_"))
+    name = "import_" if command == "import" else command.split()[0]  # a keyword names no function
+    module = importlib.import_module(f"blockhaul.cli.commands.{name}")
+    function: Callable[[Namespace], int] = getattr(module, name)
     return function
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 
@@ -10,16 +9,14 @@ from blockhaul.api import UsageError
 from blockhaul.cli.output import say, warn
 from blockhaul.cli.statuses import DONE, FAILED
 
-_FLAGS = ("metrics_listen", "metrics_file", "trace")
-_ADDRESS = r"(?:(?:\[([^\[\]]+)\]|([^:\[\]]*)):)?([0-9]{1,5})"
-
 
 def observed(arguments: Namespace, command: Callable[[Namespace], int]) -> int:
     """Run it with `arguments.meters` set, which `connect` gives to the repository's jobs."""
-    listen, path, trace = (getattr(arguments, flag, None) for flag in _FLAGS)
+    listen, path, trace = arguments.metrics_listen, arguments.metrics_file, arguments.trace
     if (listen, path, trace) == (None, None, None) or getattr(arguments, "meters", None):
         return command(arguments)
     from blockhaul.api.observing import Metrics, Trace
+    from blockhaul.runtime.addresses import parse_host_and_port
 
     if path and trace and os.path.realpath(path) == os.path.realpath(trace):
         raise UsageError("--metrics-file and --trace name the same file; give each its own")
@@ -34,7 +31,7 @@ def observed(arguments: Namespace, command: Callable[[Namespace], int]) -> int:
             stack.enter_context(metrics.textfile(path, warn=warn))
         try:
             if listen is not None:
-                address = parse_address(listen)
+                address = parse_host_and_port(listen, "--metrics-listen")
                 port = stack.enter_context(metrics.serve(address[1], address[0]))
                 if address[1] == 0:
                     say(f"serving metrics on port {port} of {address[0]}")
@@ -71,13 +68,3 @@ def _backup_name(arguments: Namespace) -> str | None:
     if not backs_up or getattr(arguments, "each", None):  # `run` has these once its profile is read
         return None
     return getattr(arguments, "name", None) or getattr(arguments, "default_name", None)
-
-
-def parse_address(text: str, option: str = "--metrics-listen") -> tuple[str, int]:
-    match = re.fullmatch(_ADDRESS, text)
-    if match is None or int(match[3]) > 65535:
-        raise UsageError(
-            f"{option} takes [HOST:]PORT, such as 9877, 0.0.0.0:9877 or [::1]:9877, "
-            f"and not {text!r:.80}"
-        )
-    return match[1] or match[2] or "127.0.0.1", int(match[3])

@@ -3,7 +3,6 @@
 A key is a flag without its dashes, and the flag's own parser reads its value.
 """
 
-import argparse
 import difflib
 import functools
 import os
@@ -13,12 +12,12 @@ from typing import Any
 
 from blockhaul.api import UsageError
 from blockhaul.api.settings import check_setting
-from blockhaul.cli.options import add_options
+from blockhaul.cli.flags import COMMANDS
+from blockhaul.cli.flags.kinds import Flag
 from blockhaul.cli.output import say
 from blockhaul.runtime.ownership import other_writers
-from blockhaul.runtime.settings_file import read_toml
+from blockhaul.runtime.settings_file import find_settings, read_toml
 
-SYSTEM_FILE = "/etc/blockhaul/profiles.toml"
 SECRETS = ("key-file", "password-file", "password-command")
 S3_VARIABLES = {
     "endpoint": "AWS_ENDPOINT_URL_S3",
@@ -31,26 +30,19 @@ S3_VARIABLES = {
 }
 _TABLES = ("s3", "retention", "prune")
 _PRUNE_KEYS = ("max-unused", "grace", "dead-after", "wait")
-_NOT_FOR_PROFILES = ("help", "json", "quiet", "parent", "changed")
+_NOT_FOR_PROFILES = ("json", "quiet", "parent", "changed")
 _SECRET_ITSELF = re.compile(r"pass(word|phrase)|key|(aws.)?(secret|access|session)(?!.*file).*")
 
 Table = dict[str, Any]
 
 
-class _Flags(argparse.ArgumentParser):
-    def by_key(self) -> dict[str, argparse.Action]:
-        named = ((action.option_strings[-1:] or [action.dest], action) for action in self._actions)
-        return {name.removeprefix("--"): action for (name,), action in named}
-
-
 @functools.cache
-def flags_of(table: str) -> dict[str, argparse.Action]:
+def flags_of(table: str) -> dict[str, Flag]:
     """The keys of a table, where "" is the profile itself."""
-    parser = _Flags()
     if table == "s3":
-        return {key: parser.add_argument(f"--{key}") for key in S3_VARIABLES}
-    add_options(parser, {"": "backup", "retention": "forget", "prune": "prune"}[table])
-    flags = parser.by_key()
+        return {key: Flag(f"--{key} TEXT", "") for key in S3_VARIABLES}
+    command = COMMANDS[{"": "backup", "retention": "forget", "prune": "prune"}[table]]
+    flags = {(flag.names or [flag.dest])[-1].removeprefix("--"): flag for flag in command.flags}
     if table == "prune":
         return {key: flags[key] for key in _PRUNE_KEYS}
     flags["tags"] = flags.pop("tag")
@@ -60,14 +52,7 @@ def flags_of(table: str) -> dict[str, argparse.Action]:
 
 
 def find_file(given: str | None) -> str:
-    if given := given or os.environ.get("BLOCKHAUL_CONFIG"):
-        return os.path.abspath(given)
-    import platformdirs  # slow to import
-
-    places = [str(platformdirs.user_config_path("blockhaul") / "profiles.toml"), SYSTEM_FILE]
-    if found := next(filter(os.path.lexists, places), None):
-        return found
-    raise UsageError(f"there is no {' and no '.join(places)}; write one, or give --config FILE")
+    return find_settings(given, "BLOCKHAUL_CONFIG", "profiles.toml")
 
 
 def read_profile(path: str, name: str) -> Table:
@@ -118,26 +103,23 @@ def _checked(where: str, content: object, table: str = "") -> Table:
             try:
                 checked[key] = _parsed(flags[key], value)
                 check_setting(flags[key].dest, checked[key])
-            except (UsageError, argparse.ArgumentTypeError) as error:
+            except UsageError as error:
                 raise UsageError(f"{where}.{key}: {error}") from None
     return checked
 
 
-def _parsed(flag: argparse.Action, value: object) -> object:
-    if flag.nargs == 0:
+def _parsed(flag: Flag, value: object) -> object:
+    if not flag.values:
         if value is not True:
             raise UsageError("it must be true or false, without quotes")
         return True
-    if flag.nargs == "*" or isinstance(flag.default, list):
+    if flag.repeats:
         return [_word(each) for each in (value if isinstance(value, list) else [value])]
-    if not callable(flag.type):
-        return _word(value)
+    if flag.reader is str:
+        return flag.read(_word(value))
     if type(value) not in (str, int, float):
-        raise UsageError(f"it must be a number or text in quotes, as for {flag.option_strings[-1]}")
-    try:
-        return flag.type(str(value))
-    except ValueError:
-        raise UsageError(f"'{value}' is not a whole number") from None
+        raise UsageError(f"it must be a number or text in quotes, as for {flag.names[-1]}")
+    return flag.read(str(value))
 
 
 def _word(value: object) -> str:

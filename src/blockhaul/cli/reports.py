@@ -8,8 +8,6 @@ from blockhaul.cli.output import print_lines
 from blockhaul.runtime.units import size_text
 
 SHORT_ID = 8
-
-
 _MOST_ROWS = 20
 
 

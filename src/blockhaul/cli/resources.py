@@ -24,10 +24,6 @@ def applied(arguments: Namespace) -> Iterator[None]:
 
     Enter it before any thread starts, since threads inherit their cores and their priority.
     """
-    if not hasattr(arguments, "memory"):  # the command runs no job
-        arguments.budget = Budget()
-        yield
-        return
     if isinstance(arguments.cpus, frozenset):
         _pin(arguments.cpus)
     if arguments.background and (error := lower_priority()):
@@ -45,6 +41,11 @@ def applied(arguments: Namespace) -> Iterator[None]:
     cpu_clock.count_whole_process()
     with listening(arguments.command, budget):
         yield
+
+
+def budget_of(arguments: Namespace) -> Budget:
+    budget: Budget = arguments.budget
+    return budget
 
 
 def rates_given(arguments: Namespace) -> dict[str, float | None]:

@@ -3,6 +3,7 @@
 import os
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 
 from blockhaul.api import (
     KeyFile,
@@ -27,7 +28,10 @@ def password_variable(prefix: str) -> str:
 def get_secret(arguments: Namespace, *, prefix: str = "", creating: bool = False) -> Secret:
     """`prefix` is "new-" for the secret that a `key` command sets, or "to-" or "from-"."""
     variable = password_variable(prefix)
-    if (path := _option(arguments, f"{prefix}key-file")) is not None:
+    path = _option(arguments, f"{prefix}key-file")
+    if not (prefix or names_secret(arguments)):
+        path = _key_file_of_environment()
+    if path is not None:
         if creating and not os.path.lexists(path):
             key = KeyFile.generate(path)
             say(f"generated the key file {path}; keep a copy, since nothing opens without it")
@@ -47,8 +51,27 @@ def get_secret(arguments: Namespace, *, prefix: str = "", creating: bool = False
     return _prompt(creating)
 
 
+def _key_file_of_environment() -> str | None:
+    path = os.environ.get("BLOCKHAUL_KEY_FILE")
+    if path == "":
+        raise UsageError("BLOCKHAUL_KEY_FILE is empty; give it a path, or unset it")
+    if path and password_variable("") in os.environ:
+        raise UsageError("BLOCKHAUL_KEY_FILE and BLOCKHAUL_PASSWORD are both set; unset one")
+    return path
+
+
+def kept(arguments: Namespace, ask: Callable[[], Secret]) -> Callable[[], Secret]:
+    """Keeps the answer for a second repository, so that no prompt or command runs twice."""
+
+    def secret() -> Secret:
+        answer = arguments.secret = ask()
+        return answer
+
+    return secret
+
+
 def _option(arguments: Namespace, name: str) -> str | None:
-    value: str | None = getattr(arguments, name.replace("-", "_"))
+    value: str | None = getattr(arguments, name.replace("-", "_"), None)
     return value
 
 

@@ -8,7 +8,7 @@ from blockhaul.cli.documents import Document
 
 
 def thawing_of(arguments: Namespace) -> Thawing:
-    tier = (arguments.thaw_tier or Thawing.tier).lower()
+    tier = arguments.thaw_tier or Thawing.tier
     return Thawing(tier=tier, days=arguments.thaw_days, wait=not arguments.no_wait)
 
 

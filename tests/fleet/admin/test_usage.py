@@ -10,10 +10,9 @@ import msgspec
 import pytest
 
 from blockhaul.cli import admin
-from blockhaul.cli.admin import options
-from blockhaul.cli.admin.arguments import parse_fleet
 from blockhaul.cli.admin.files import read_tables, toml_lines
 from blockhaul.cli.arguments import parse
+from blockhaul.cli.flags import fleet as options
 from blockhaul.fleet import client, protocol, records
 from blockhaul.fleet.policy import CopyRule, JobLimits, KeepRules, Policy, PolicyFile, Selector
 from blockhaul.fleet.routes import ROUTES
@@ -37,15 +36,13 @@ def test_the_choices_are_those_of_the_api():
     assert (*get_args(records.JobState), "active", "ended") == options.JOB_STATES
 
 
-def test_each_action_has_an_example_that_parses_and_is_in_the_manual():
-    for action, (_, example) in options.ACTIONS.items():
-        assert parse_fleet([*action.split(), *shlex.split(example)]).fleet_action == action
-        assert f"`{action}" in MANUAL
+def test_each_action_is_in_the_manual():
+    assert [action for action in options.COMMANDS if f"`{action}" not in MANUAL] == []
 
 
 def test_the_manuals_commands_and_policies_are_valid():
-    lines = re.findall(r"^blockhaul fleet ([^>\n]*)", MANUAL, re.MULTILINE)
-    assert len({parse_fleet(shlex.split(line, comments=True)).fleet_action for line in lines}) > 5
+    lines = re.findall(r"^blockhaul (fleet [^>\n]*)", MANUAL, re.MULTILINE)
+    assert len({parse(shlex.split(line, comments=True)).command for line in lines}) > 5
     files = re.findall(r"^\[\[policy\]\].*?(?=^```|^EOF)", MANUAL, re.DOTALL | re.MULTILINE)
     assert all(msgspec.convert(tomllib.loads(text), PolicyFile).policy for text in files)
     assert files
@@ -59,8 +56,8 @@ def test_options_may_stand_anywhere_and_a_noun_alone_lists():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("", "give an action"),
-        ("spoke", "no action 'spoke'"),
+        ("", "give a command"),
+        ("spoke", "no command 'spoke' (did you mean spokes?)"),
         ("jobs stop 1", "jobs takes one of: list, show"),
         ("status --token=hunter2", "never an argument"),
         ("enrol --label eu", "write it as region=eu"),

@@ -40,8 +40,8 @@ def jobs_start(hub: HubClient, arguments: Namespace) -> int:
         upload=arguments.limit_upload,
         download=arguments.limit_download,
         read=arguments.limit_read,
-        cpus=arguments.job_cpus,
-        memory=arguments.job_memory,
+        cpus=arguments.cpus,
+        memory=arguments.memory,
     )
     retry = _if_given(
         Retry,

@@ -20,7 +20,7 @@ from blockhaul.api import (
     open_source,
 )
 from blockhaul.cli.changed import read_changed
-from blockhaul.cli.connect import budget_of, connect, named_repository
+from blockhaul.cli.connect import connect
 from blockhaul.cli.documents import (
     Document,
     costs_of,
@@ -29,7 +29,9 @@ from blockhaul.cli.documents import (
 )
 from blockhaul.cli.output import print_json, print_lines, print_table, say
 from blockhaul.cli.reports import SHORT_ID, rdma_lines
+from blockhaul.cli.resources import budget_of
 from blockhaul.cli.statuses import DONE, FAILED, FILES_UNREADABLE, status_of
+from blockhaul.cli.stores import named_repository
 from blockhaul.runtime.units import counted, duration_text, size_text
 
 _PACE = {

@@ -3,8 +3,9 @@
 from argparse import Namespace
 
 from blockhaul.cli.commands.backup import backup_document, print_backup
-from blockhaul.cli.connect import budget_of, connect
+from blockhaul.cli.connect import connect
 from blockhaul.cli.output import print_json
+from blockhaul.cli.resources import budget_of
 from blockhaul.cli.statuses import DONE
 from blockhaul.cli.thawing import thawing_of
 

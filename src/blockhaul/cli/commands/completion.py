@@ -1,41 +1,41 @@
-"""`blockhaul completion`: a script for the shell, made from the parsers themselves."""
+"""`blockhaul completion`: a script for the shell, made from the table of commands."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable
 
 import shtab
 
-from blockhaul.cli.admin.options import ACTIONS, add_action_options
-from blockhaul.cli.options import COMMANDS, add_options
+from blockhaul.cli.flags import COMMANDS, GROUPS, commands_of, shared
+from blockhaul.cli.flags.kinds import Command, Group
 from blockhaul.cli.output import print_lines
+from blockhaul.cli.parser import add_group
 from blockhaul.cli.statuses import DONE
 
-_PATHS = {"FILE", "PATH", "DIR", "REPO", "SOURCE", "TARGET", "LOCATION", "OVERLAY", "STORE"}
+_PATHS = {"FILE", "DIR", "REPO", "SOURCE", "SOCKET", "TARGET", "LOCATION", "OVERLAY", "STORE"}
 
 
 def completion(arguments: Namespace) -> int:
     root = ArgumentParser("blockhaul")
     root.add_argument("--version", action="store_true", help="show the version")
-    fleet = _add_commands(root, COMMANDS, add_options)["fleet"]
-    _add_commands(fleet, ACTIONS, add_action_options)
+    _add_flags(root, Command("", "", *shared.repository()).groups)  # often before the command
+    _add_commands(root, "")
     print_lines(*shtab.complete(root, arguments.shell).expandtabs().splitlines())
     return DONE
 
 
-def _add_commands(
-    parent: ArgumentParser,
-    commands: Mapping[str, tuple[str, str]],
-    fill: Callable[[ArgumentParser, str], None],
-) -> dict[str, ArgumentParser]:
-    """A command of two words, such as `key add`, is nested under its first."""
-    parsers, below = {}, {"": parent.add_subparsers()}
-    for command, (summary, _) in commands.items():
-        noun, _, word = command.rpartition(" ")
-        if noun not in below:
-            below[noun] = below[""].add_parser(noun, help=f"{word} and more").add_subparsers()
-        parser = parsers[command] = below[noun].add_parser(word, help=summary)
-        fill(parser, command)
-        for action in parser._actions:
-            if action.metavar in _PATHS:
+def _add_commands(parent: ArgumentParser, group: str) -> None:
+    below = parent.add_subparsers()
+    for word, summary in commands_of(group).items():
+        parser, name = below.add_parser(word, help=summary), f"{group} {word}".strip()
+        if name in GROUPS:
+            _add_commands(parser, name)
+        else:
+            _add_flags(parser, COMMANDS[name].groups)
+
+
+def _add_flags(parser: ArgumentParser, groups: Iterable[Group]) -> None:
+    for group in groups:
+        for flag, action in zip(group.flags, add_group(parser, group), strict=True):
+            action.choices = flag.choices or None
+            if _PATHS.intersection("|".join(flag.values).split("|")):
                 action.complete = shtab.FILE  # type: ignore[attr-defined]
-    return parsers

@@ -5,11 +5,13 @@ from collections import Counter
 from dataclasses import asdict
 
 from blockhaul.api import Copied, CopyResult
-from blockhaul.cli.connect import budget_of, connect, connect_other, is_s3, named_repository
+from blockhaul.cli.connect import connect, connect_other
 from blockhaul.cli.documents import Document, costs_of, fields_of, time_document
 from blockhaul.cli.output import print_json, print_lines
 from blockhaul.cli.reports import SHORT_ID, local_time, rdma_lines
+from blockhaul.cli.resources import budget_of
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE
+from blockhaul.cli.stores import is_s3, named_repository
 from blockhaul.cli.thawing import thaw_document, thaw_lines, thawing_of
 from blockhaul.runtime.units import counted, duration_text, size_text
 
@@ -46,7 +48,7 @@ def _copy_document(result: CopyResult, *, dry_run: bool) -> Document:
     ]
     return (
         {"dry_run": dry_run, "snapshots": snapshots, "thaw": thaw_document(result.thaw)}
-        | fields_of(result, "bytes_read bytes_new bytes_downloaded bytes_uploaded")
+        | fields_of(result, "ok bytes_read bytes_new bytes_downloaded bytes_uploaded")
         | {"rdma": asdict(result.rdma)}
         | costs_of(result)
     )

@@ -7,11 +7,11 @@ from dataclasses import asdict
 from blockhaul.api import find_sources, open_source
 from blockhaul.api.diagnosis import Diagnosis
 from blockhaul.cli.commands.backup import backup_options
-from blockhaul.cli.connect import budget_of, connect
+from blockhaul.cli.connect import connect
 from blockhaul.cli.control import limits_of
 from blockhaul.cli.documents import Document, costs_of
 from blockhaul.cli.output import print_json, print_lines, print_table
-from blockhaul.cli.resources import RATES, limit_text
+from blockhaul.cli.resources import RATES, budget_of, limit_text
 from blockhaul.cli.statuses import DONE, FAILED
 from blockhaul.runtime.machine import core_count, memory_limit
 from blockhaul.runtime.units import duration_text, size_text

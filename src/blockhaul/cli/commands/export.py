@@ -16,11 +16,11 @@ from blockhaul.api.exporting import (
     Subsystem,
     default_nqn,
 )
-from blockhaul.cli.connect import budget_of
 from blockhaul.cli.disks import Disks, Opened
 from blockhaul.cli.documents import Document
 from blockhaul.cli.output import print_json, print_lines, say
 from blockhaul.cli.progress import Reporter
+from blockhaul.cli.resources import budget_of
 from blockhaul.cli.statuses import DONE, INTERRUPTED
 from blockhaul.export.listening import checked_address
 from blockhaul.export.nvme import NamespaceEntry, SubsystemEntry, read_layout

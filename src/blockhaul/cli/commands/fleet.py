@@ -9,7 +9,7 @@ _MODULES = (access, jobs, overview, policies, spokes, volumes)
 
 
 def fleet(arguments: Namespace) -> int:
-    name = arguments.fleet_action.replace(" ", "_")
+    name = arguments.command.removeprefix("fleet ").replace(" ", "_")
     action = next(getattr(module, name) for module in _MODULES if hasattr(module, name))
     status: int = action(connect_to_hub(arguments), arguments)
     return status

@@ -4,24 +4,22 @@ import argparse
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
-from blockhaul.api import UsageError
 from blockhaul.api.gateway import GatewaySettings, serve_gateway
-from blockhaul.cli.observing import parse_address
 from blockhaul.cli.output import print_json, say
 from blockhaul.cli.statuses import DONE
+from blockhaul.runtime.addresses import parse_host_and_port
+from blockhaul.runtime.logs import logging_to_stderr
 
 if TYPE_CHECKING:
     from blockhaul.gateway.processes import Endpoints
 
 
+@logging_to_stderr()
 def gateway(arguments: argparse.Namespace) -> int:
-    if arguments.json and arguments.access_log == "-":
-        raise UsageError("--json and --access-log - both need stdout; give the log a file")
     given: dict[str, Any] = vars(arguments) | {
-        "listen": arguments.listen and parse_address(arguments.listen, "--listen"),
-        "metrics_listen": arguments.metrics_address and parse_address(arguments.metrics_address),
-        "memory": arguments.buffers,
-        "rdma_transports": arguments.offered,
+        "listen": arguments.listen and parse_host_and_port(arguments.listen, "--listen"),
+        "metrics_listen": arguments.metrics_listen
+        and parse_host_and_port(arguments.metrics_listen, "--metrics-listen"),
     }
     names = (field.name for field in dataclasses.fields(GatewaySettings))
     settings = GatewaySettings(**{name: given[name] for name in names if given[name] is not None})
@@ -35,5 +33,5 @@ def gateway(arguments: argparse.Namespace) -> int:
                 {"endpoint": endpoints.s3, "bucket": settings.bucket, "metrics": endpoints.metrics}
             )
 
-    serve_gateway(settings, on_ready=announce, say=say)
+    serve_gateway(settings, on_ready=announce)
     return DONE

@@ -16,32 +16,24 @@ from blockhaul.api import (
     Password,
     UsageError,
 )
-from blockhaul.cli.connect import budget_of, connect, opening_settings
+from blockhaul.cli.commands.restore import means_stdout
+from blockhaul.cli.connect import connect, opening_settings
 from blockhaul.cli.documents import Document, costs_of, fields_of, time_document
 from blockhaul.cli.output import print_json, print_lines, print_table, say
 from blockhaul.cli.reports import SHORT_ID, local_time
+from blockhaul.cli.resources import budget_of
 from blockhaul.cli.secrets import get_secret, names_secret, password_variable
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE, FAILED, FILES_UNREADABLE
 from blockhaul.runtime.units import counted, duration_text, size_text
 
 
 def import_(arguments: Namespace) -> int:
-    _check(arguments)
-    with opening_settings(arguments) as settings:
-        tool, location = arguments.tool, arguments.location
+    tool, location = arguments.tool, arguments.other
+    with opening_settings(arguments, location) as settings:
         old = OldRepository(tool, location, lambda: _password(arguments), **settings)
         if arguments.list:
             return _list(arguments, old)
         return _restore(arguments, old) if arguments.restore else _import(arguments, old)
-
-
-def _check(arguments: Namespace) -> None:
-    if arguments.as_volume and (arguments.list or arguments.restore):
-        raise UsageError("--as-volume is for an import; leave it out with --list or --restore")
-    if arguments.restore and arguments.snapshots:
-        raise UsageError("--restore takes one ID and a TARGET; give no other ID")
-    if (arguments.overwrite or arguments.force_in_use) and not arguments.restore:
-        raise UsageError("--overwrite and --force-in-use are for --restore; leave them out")
 
 
 def _password(arguments: Namespace) -> str:
@@ -91,13 +83,7 @@ def _list(arguments: Namespace, old: OldRepository) -> int:
 
 def _restore(arguments: Namespace, old: OldRepository) -> int:
     (wanted, target), dry_run = arguments.restore, arguments.dry_run
-    to_stdout = target in ("-", "/dev/stdout")
-    if to_stdout and arguments.json:
-        raise UsageError("stdout cannot carry both the data and JSON; leave --json out")
-    if to_stdout and (not sys.stdout or sys.stdout.isatty()):
-        raise UsageError(
-            "stdout is a terminal or closed; redirect it, or give a file as the target"
-        )
+    to_stdout = means_stdout(target, arguments)
     result = old.restore(
         wanted,
         sys.stdout.buffer if to_stdout else target,
@@ -177,7 +163,7 @@ def _import_document(result: ImportResult, *, dry_run: bool) -> Document:
     ]
     return (
         {"dry_run": dry_run, "snapshots": snapshots}
-        | fields_of(result, "damage bytes_read bytes_new bytes_downloaded bytes_uploaded")
+        | fields_of(result, "ok damage bytes_read bytes_new bytes_downloaded bytes_uploaded")
         | costs_of(result)
     )
 

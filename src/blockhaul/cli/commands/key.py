@@ -12,14 +12,21 @@ from blockhaul.cli.secrets import get_secret
 from blockhaul.cli.statuses import DONE
 
 
-def key_add(arguments: Namespace) -> int:
+def key(arguments: Namespace) -> int:
+    actions = {"add": _add, "list": _list, "passwd": _passwd, "remove": _remove}
+    return actions[arguments.command.removeprefix("key ")](arguments)
+
+
+def _add(arguments: Namespace) -> int:
     with connect(arguments) as repository:
         secret = get_secret(arguments, prefix="new-", creating=True)
-        key = repository.add_key(secret, write_only=arguments.write_only, label=arguments.label)
+        key = repository.add_key(
+            secret, write_only=arguments.write_only, label=arguments.label or ""
+        )
     return _report_key(arguments, key, f"added the {'write-only ' * key.write_only}key {key.id}")
 
 
-def key_list(arguments: Namespace) -> int:
+def _list(arguments: Namespace) -> int:
     with connect(arguments) as repository:
         keys = repository.keys()
     if arguments.json:
@@ -29,13 +36,13 @@ def key_list(arguments: Namespace) -> int:
     return DONE
 
 
-def key_passwd(arguments: Namespace) -> int:
+def _passwd(arguments: Namespace) -> int:
     with connect(arguments) as repository:
         key = repository.change_secret(get_secret(arguments, prefix="new-", creating=True))
     return _report_key(arguments, key, f"the secret is changed; its key is now {key.id}")
 
 
-def key_remove(arguments: Namespace) -> int:
+def _remove(arguments: Namespace) -> int:
     with connect(arguments) as repository:
         key = repository.remove_key(arguments.key, dry_run=arguments.dry_run)
     say(
@@ -43,12 +50,12 @@ def key_remove(arguments: Namespace) -> int:
         "keyring. To shut them out, take away their access to the store"
     )
     verb = "would remove" if arguments.dry_run else "removed"
-    return _report_key(arguments, key, f"{verb} the key {key.id}")
+    return _report_key(arguments, key, f"{verb} the key {key.id}", dry_run=arguments.dry_run)
 
 
-def _report_key(arguments: Namespace, key: Key, line: str) -> int:
+def _report_key(arguments: Namespace, key: Key, line: str, **more: object) -> int:
     if arguments.json:
-        print_json(_key_document(key))
+        print_json(_key_document(key) | more)
     else:
         print_lines(line)
     return DONE

@@ -21,6 +21,7 @@ def ls(arguments: Namespace) -> int:
         )
         if arguments.json:
             print_json([_document(file) for file in files])
+            return DONE
         lines = []
         try:
             for file in files:

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from blockhaul.api import PruneResult
-from blockhaul.cli.connect import budget_of, connect
+from blockhaul.cli.connect import connect
 from blockhaul.cli.documents import Document, time_document
 from blockhaul.cli.output import print_json, print_lines
 from blockhaul.cli.reports import shortened
+from blockhaul.cli.resources import budget_of
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE
 from blockhaul.runtime.units import counted, size_text
 

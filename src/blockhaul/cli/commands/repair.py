@@ -5,10 +5,11 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from blockhaul.api import RepairResult, UsageError, open_source
-from blockhaul.cli.connect import budget_of, connect, connect_other
+from blockhaul.cli.connect import connect, connect_other
 from blockhaul.cli.documents import Document, affected_document, costs_of, fields_of
 from blockhaul.cli.output import print_json, print_lines
 from blockhaul.cli.reports import SHORT_ID, print_affected, shortened
+from blockhaul.cli.resources import budget_of
 from blockhaul.cli.secrets import names_secret
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE
 from blockhaul.cli.thawing import thawing_of

@@ -5,10 +5,11 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from blockhaul.api import RestoreResult, UsageError
-from blockhaul.cli.connect import budget_of, connect
+from blockhaul.cli.connect import connect
 from blockhaul.cli.documents import Document, costs_of, extents_document, fields_of
 from blockhaul.cli.output import print_json, print_lines, say
 from blockhaul.cli.reports import SHORT_ID, extent_lines, rdma_lines, shortened
+from blockhaul.cli.resources import budget_of
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE
 from blockhaul.cli.thawing import thaw_document, thaw_lines, thawing_of
 from blockhaul.runtime.units import duration_text, size_text
@@ -16,13 +17,7 @@ from blockhaul.runtime.units import duration_text, size_text
 
 def restore(arguments: Namespace) -> int:
     budget, thawing, dry_run = budget_of(arguments), thawing_of(arguments), arguments.dry_run
-    to_stdout = arguments.target in ("-", "/dev/stdout")
-    if to_stdout and arguments.json:
-        raise UsageError("stdout cannot carry both the data and JSON; leave --json out")
-    if to_stdout and not sys.stdout:
-        raise UsageError("stdout is closed; redirect it, or give a file as the target")
-    if to_stdout and sys.stdout.isatty() and not dry_run:
-        raise UsageError("stdout is a terminal; redirect it, or give a file as the target")
+    to_stdout = means_stdout(arguments.target, arguments)
     with connect(arguments) as repository:
         result = repository.restore(
             arguments.snapshot,
@@ -43,6 +38,19 @@ def restore(arguments: Namespace) -> int:
         for line in _restore_lines(result, target, dry_run=dry_run):
             (say if to_stdout else print_lines)(line)
     return DAMAGE_FOUND if result.lost or result.lost_paths else DONE
+
+
+def means_stdout(target: str, arguments: Namespace) -> bool:
+    """Raises if it does, and data cannot go there."""
+    if target not in ("-", "/dev/stdout"):
+        return False
+    if arguments.json:
+        raise UsageError("stdout cannot carry both the data and JSON; leave --json out")
+    if not sys.stdout:
+        raise UsageError("stdout is closed; redirect it, or give a file as the target")
+    if sys.stdout.isatty() and not arguments.dry_run:
+        raise UsageError("stdout is a terminal; redirect it, or give a file as the target")
+    return True
 
 
 def _restore_document(result: RestoreResult, *, dry_run: bool) -> Document:

@@ -27,10 +27,12 @@ from blockhaul.cli.commands.backup import (
 )
 from blockhaul.cli.commands.forget import forget_document, zone_line
 from blockhaul.cli.commands.prune import prune_document, prune_lines
-from blockhaul.cli.connect import budget_of, connect, named_repository
+from blockhaul.cli.connect import connect
 from blockhaul.cli.documents import Document
 from blockhaul.cli.output import print_json, print_lines, say
+from blockhaul.cli.resources import budget_of
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE, FAILED, FILES_UNREADABLE, status_of
+from blockhaul.cli.stores import named_repository
 from blockhaul.runtime.units import counted
 
 

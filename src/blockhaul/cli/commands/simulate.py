@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import time
 from argparse import Namespace
@@ -27,10 +28,9 @@ _MOST_NAMED = 10
 
 
 def simulate(arguments: Namespace) -> int:
+    logging.getLogger("blockhaul.fleet.spoke").setLevel(logging.ERROR)  # mishaps are staged
     if not 0 <= arguments.jobs <= MOST_JOBS:
         raise UsageError(f"--jobs must be from 0 to {MOST_JOBS:,}")
-    if not arguments.hubs and (arguments.token_file or arguments.ca_file):
-        raise UsageError("--token-file and --ca-file are for a hub of yours; give --hub too")
     shares = (arguments.failures, arguments.hangs, arguments.crashes, arguments.disconnections)
     plan = Plan(
         spokes=arguments.spokes,

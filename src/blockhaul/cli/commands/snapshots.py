@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from datetime import datetime
 
-from blockhaul.api import DamageError, Snapshot, UsageError
+from blockhaul.api import DamageError, Snapshot
 from blockhaul.cli.connect import connect
 from blockhaul.cli.documents import listed_document
 from blockhaul.cli.output import print_json, print_table, say
@@ -17,8 +17,6 @@ _CLOCK_SLACK = 900
 
 
 def snapshots(arguments: Namespace) -> int:
-    if arguments.forgotten and arguments.stale is not None:
-        raise UsageError("--stale is about snapshots that are not forgotten; give one of the two")
     damage: list[DamageError] = []
     with connect(arguments) as repository:
         found = repository.snapshots(

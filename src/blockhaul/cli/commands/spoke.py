@@ -5,45 +5,44 @@ from argparse import Namespace
 
 import msgspec
 
-from blockhaul.api import BlockhaulError, UsageError
+from blockhaul.api import BlockhaulError
 from blockhaul.cli.control import listening
 from blockhaul.cli.output import print_json, print_lines, print_table, say
 from blockhaul.cli.progress import Reporter
 from blockhaul.cli.statuses import DONE, FAILED
 from blockhaul.cli.until_stopped import run_until_stopped
 from blockhaul.runtime.extras import needing
+from blockhaul.runtime.logs import logging_to_stderr
 from blockhaul.runtime.priority import lower_priority
+from blockhaul.runtime.settings_file import find_settings
+from blockhaul.runtime.tls import trusting
 from blockhaul.runtime.units import size_text
 
 with needing("spoke"):
-    from blockhaul.fleet.spoke.link import open_session
+    from blockhaul.fleet.spoke.identity import name_of
     from blockhaul.fleet.spoke.real import RealEngine
-    from blockhaul.fleet.spoke.service import name_of, serve
-    from blockhaul.fleet.spoke.settings import Settings, find_file, read_spoke_file
+    from blockhaul.fleet.spoke.service import serve
+    from blockhaul.fleet.spoke.settings import Settings, read_spoke_file
 
 
 def spoke(arguments: Namespace) -> int:
-    if arguments.json and not arguments.check:
-        raise UsageError("a running spoke has no result to print; give --json with --check")
-    settings = read_spoke_file(find_file(arguments.config))
+    settings = read_spoke_file(
+        find_settings(arguments.config, "BLOCKHAUL_SPOKE_CONFIG", "spoke.toml")
+    )
     if arguments.check:
         return asyncio.run(_check(settings, as_json=arguments.json))
     if settings.file.background and (error := lower_priority()):
         say(f"warning: the spoke could not take the lowest priority ({error}); use the limits")
-
-    def log(message: str) -> None:
-        if not arguments.quiet or message.startswith("warning: "):
-            say(message)
-
-    with listening("spoke", settings.budget):
-        run_until_stopped(serve(settings, arguments.token_file, log))
-    log("stopped; unfinished jobs go on at the next start")
+    with logging_to_stderr(quiet=arguments.quiet), listening("spoke", settings.budget):
+        run_until_stopped(serve(settings, arguments.token_file))
+    if not arguments.quiet:
+        say("stopped; unfinished jobs go on at the next start")
     return DONE
 
 
 async def _check(settings: Settings, *, as_json: bool) -> int:
-    await open_session(settings.ca_file).close()
-    found = await RealEngine(settings, name_of(settings), say).discover("check")
+    trusting(settings.ca_file)
+    found = await RealEngine(settings, name_of(settings)).discover("check")
     problems = list(found.problems)
     for name, known in settings.repositories.items():
         try:

@@ -3,9 +3,10 @@
 from argparse import Namespace
 
 from blockhaul.api import open_source
-from blockhaul.cli.connect import connect, named_repository
+from blockhaul.cli.connect import connect
 from blockhaul.cli.output import print_json, print_lines
 from blockhaul.cli.statuses import DONE
+from blockhaul.cli.stores import named_repository
 
 
 def untrack(arguments: Namespace) -> int:

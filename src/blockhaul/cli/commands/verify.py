@@ -5,10 +5,11 @@ from dataclasses import asdict
 
 from blockhaul.api import VerifyResult
 from blockhaul.cli.commands.backup import stdin_source
-from blockhaul.cli.connect import budget_of, connect
+from blockhaul.cli.connect import connect
 from blockhaul.cli.documents import Document, affected_document, costs_of, fields_of
 from blockhaul.cli.output import print_json, print_lines
 from blockhaul.cli.reports import print_affected, rdma_lines, shortened
+from blockhaul.cli.resources import budget_of
 from blockhaul.cli.statuses import DAMAGE_FOUND, DONE
 from blockhaul.cli.thawing import thawing_of
 from blockhaul.runtime.units import counted
