@@ -37,6 +37,8 @@ class Client:
                     return rbd.RBD().clone(
                         parent_place, parent, arguments[1], place, name, **options
                     )
+            if method == "execute":  # on an object, and not an image
+                return place.execute(name, *arguments)
             if not name:
                 return getattr(rbd.RBD(), method)(place, *arguments, **options)
             if path in self.held:

@@ -6,6 +6,7 @@ from blockhaul.runtime.buffers import MIB
 from tests.sources.contract import Disk
 
 LAYERING, EXCLUSIVE_LOCK, OBJECT_MAP, FAST_DIFF, DEEP_FLATTEN = 1, 4, 8, 16, 32
+NON_PRIMARY = 1024
 
 _NUMBERS = itertools.count()
 

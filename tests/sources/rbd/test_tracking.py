@@ -1,6 +1,7 @@
 """What users do to images between backups, and during them. No backup may be wrong."""
 
 import random
+import struct
 
 import pytest
 
@@ -14,6 +15,7 @@ from tests.sources.rbd.disks import (
     EXCLUSIVE_LOCK,
     FAST_DIFF,
     LAYERING,
+    NON_PRIMARY,
     OBJECT_MAP,
     RbdDisk,
 )
@@ -204,6 +206,36 @@ def test_the_snapshots_of_an_image_under_migration_are_left_alone(site, volume, 
     for step in ("execute", "commit"):
         ceph.call("rbd/", f"migration_{step}", volume.disk.name)
     site.backup(volume)
+    assert len(volume.disk.leftovers()) == 1
+
+
+def test_a_snapshot_whose_data_rbd_mirror_is_still_copying_is_refused(site, ceph):
+    """The header is changed by the calls that rbd-mirror makes, in its order."""
+    volume = Mirrored(RbdDisk(ceph).create(features=LAYERING))
+    volume.write(noise(BLOCK), 0)
+    frozen, header = at(volume, "nightly"), f"rbd/rbd_header.{volume.disk.call('id')}"
+    later = volume.disk.call("list_snaps")[0]["id"] + 1
+    incomplete = struct.pack("<IB?III", 3, 2, False, 0, 0, 0) + bytes(16)
+    kind = struct.pack("<BBI", 1, 1, len(incomplete)) + incomplete
+    for method, question in [
+        ("set_features", struct.pack("<QQ", NON_PRIMARY, NON_PRIMARY)),
+        ("snapshot_add", struct.pack("<I7sQ", 7, b".mirror", later) + kind),
+    ]:
+        ceph.call(header, "execute", "rbd", method, question)
+        with pytest.raises(VolumeError, match=r"has not copied all of .*@nightly"):
+            site.repo.backup(frozen.disk.locator)
+    done = struct.pack("<Q?Q", later, True, 0)
+    ceph.call(header, "execute", "rbd", "mirror_image_snapshot_set_copy_progress", done)
+    site.backup(frozen)
+
+
+def test_a_clone_with_an_encryption_key_of_its_own_is_refused(site, parent):
+    volume = cloned(parent)
+    volume.write(b"LUKS\xba\xbe\0\2", 0)  # as a guest's own encryption begins
+    site.backup(volume)
+    volume.write(b"RBDL", 0)  # as `rbd encryption format` leaves a clone
+    with pytest.raises(VolumeError, match="could not be decrypted; run `rbd flatten`"):
+        site.repo.backup(volume.disk.locator)
     assert len(volume.disk.leftovers()) == 1
 
 

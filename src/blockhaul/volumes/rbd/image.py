@@ -16,6 +16,8 @@ HEAD = (1 << 64) - 2  # the snapshot id of the image itself
 EXCLUSIVE_LOCK = 1 << 2
 FAST_DIFF = 1 << 4
 MIGRATING = 1 << 9
+NON_PRIMARY = 1 << 10
+_MIRRORED_HERE = (2, 3)  # states of a mirror snapshot
 
 _NO_CACHE = 0x40  # a backup should not push the guests' data out of the OSDs' caches
 
@@ -155,6 +157,17 @@ class Image:
             return None
         self._check(result, "list the snapshots of")
         return int(found[0])
+
+    def is_mirrored_up_to(self, snapshot_id: int) -> bool | None:
+        """Whether all data before a mirror snapshot is here. None for any other kind."""
+        found, size = ffi.new("mirror_snapshot *"), ffi.sizeof("mirror_snapshot")
+        result = self._library.rbd_snap_get_mirror_namespace(self._handle, snapshot_id, found, size)
+        if result == -errno.EINVAL:
+            return None
+        self._check(result, "list the snapshots of")
+        is_here = found.is_complete or found.state not in _MIRRORED_HERE
+        self._library.rbd_snap_mirror_namespace_cleanup(found, size)
+        return bool(is_here)
 
     def create_snapshot(self, name: str) -> None:
         self._check(

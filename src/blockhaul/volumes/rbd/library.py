@@ -57,6 +57,10 @@ typedef struct {
     uint64_t size; uint64_t object_size; uint64_t objects; int order;
     char prefix[24]; int64_t parent_pool; char parent_name[96];
 } image_info;
+typedef struct {
+    int state; size_t peer_count; char *peers; bool is_complete;
+    char *primary; uint64_t primary_snapshot; uint64_t last_copied;
+} mirror_snapshot;
 int rbd_list2(void *, image_spec *, size_t *);
 void rbd_image_spec_list_cleanup(image_spec *, size_t);
 int rbd_namespace_list(void *, char *, size_t *);
@@ -84,6 +88,8 @@ void rbd_watchers_list_cleanup(watcher *, size_t);
 int rbd_snap_list(void *, snapshot_info *, int *);
 void rbd_snap_list_end(snapshot_info *);
 int rbd_snap_get_id(void *, const char *, uint64_t *);
+int rbd_snap_get_mirror_namespace(void *, uint64_t, mirror_snapshot *, size_t);
+int rbd_snap_mirror_namespace_cleanup(mirror_snapshot *, size_t);
 int rbd_snap_set_by_id(void *, uint64_t);
 int rbd_snap_create(void *, const char *);
 int rbd_snap_remove(void *, const char *);

@@ -15,7 +15,14 @@ from blockhaul.runtime.text import path_text
 from blockhaul.volumes.claims import busy, claim_on_host
 from blockhaul.volumes.rbd.claim import EVERY_OWNER, claim_in_cluster
 from blockhaul.volumes.rbd.cluster import Cluster, connect
-from blockhaul.volumes.rbd.image import MIGRATING, Image, Snapshot, find_image, open_image
+from blockhaul.volumes.rbd.image import (
+    MIGRATING,
+    NON_PRIMARY,
+    Image,
+    Snapshot,
+    find_image,
+    open_image,
+)
 from blockhaul.volumes.rbd.library import CephError
 from blockhaul.volumes.rbd.place import Place
 from blockhaul.volumes.rbd.settings import CephLogin
@@ -25,6 +32,7 @@ from blockhaul.volumes.rbd.volume import SourceVolume, unique_id
 from blockhaul.volumes.source import Capture, CapturedVolume, Request, Source
 
 _OUR_SNAPSHOT = re.compile("blockhaul-([0-9a-f]{16})-[0-9a-f]{12}")
+_LAYERED_LUKS = b"RBDL\xba\xbe"
 
 
 def _belongs_to(owner: str | None, name: str) -> bool:
@@ -144,6 +152,8 @@ class RbdSource(Source):
                         f"{head.label} has no snapshot {path_text(snapshot)}; see `rbd snap ls`"
                     )
                 image.go_to(snapshot_id)
+                _refuse_if_still_arriving(image, snapshot)
+            _refuse_if_keyed_apart(image)
             return SourceVolume(image, request.warn)
 
         volume = head.cluster.run(f"open {head.label}", open_volume)
@@ -165,6 +175,29 @@ def _refuse_if_migrating(image: Image) -> None:
         raise VolumeError(
             f"{image.label} is being migrated, so its snapshots must stay as they are; "
             "run this once the migration is committed, or back up a snapshot that it has"
+        )
+
+
+def _refuse_if_still_arriving(image: Image, snapshot: str) -> None:
+    """rbd-mirror first makes a user's snapshot, then one of its own, and then copies their data."""
+    later = (each.id for each in image.snapshots() if each.id > image.snapshot_id)
+    answers = (each for each in map(image.is_mirrored_up_to, later) if each is not None)
+    if not next(answers, not image.features() & NON_PRIMARY):
+        raise VolumeError(
+            f"rbd-mirror has not copied all of {image.label}@{path_text(snapshot)} yet; "
+            "see `rbd mirror image status`, and run this again once it has"
+        )
+
+
+def _refuse_if_keyed_apart(image: Image) -> None:
+    """Read as it is stored, such a clone mixes data under two keys, and has the header of one."""
+    head = bytearray(min(len(_LAYERED_LUKS), image.overlap()))
+    if head:
+        image.read_into(memoryview(head), 0)
+    if head == _LAYERED_LUKS:
+        raise VolumeError(
+            f"{image.label} is a clone with an encryption key of its own, so a backup of it could "
+            "not be decrypted; run `rbd flatten` on it, with each --encryption-passphrase-file"
         )
 
 
