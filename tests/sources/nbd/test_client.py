@@ -1,5 +1,6 @@
 """The client against a scripted server."""
 
+import errno
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -125,6 +126,20 @@ def test_a_block_status_that_ends_inside_a_block_leads_to_no_unaligned_request(s
     with connect(servers.scripted(answer=answer, minimum=512), label="x") as volume:
         assert list(volume.extents(1, 1023)) == [(100, 412), (612, 412)]
     assert offsets == [0, 512]
+
+
+def test_no_more_is_zeroed_at_once_than_the_server_takes_in_a_write(servers):
+    zeroed = []
+
+    def answer(request):
+        is_refused = request.length > nbd.BlockSizes().maximum
+        zeroed.append(0 if is_refused else request.length)
+        return nbd.SimpleReply(errno.EOVERFLOW * is_refused, request.cookie).encode()
+
+    size, flags = 100 << 20, nbd.ExportFlag.HAS_FLAGS | nbd.ExportFlag.WRITE_ZEROES
+    with connect(servers.scripted(answer=answer, size=size, flags=flags), label="x") as volume:
+        volume.zero(0, size)
+    assert sum(zeroed) == size
 
 
 def test_many_questions_about_nearby_extents_cost_one_request(servers):

@@ -21,7 +21,6 @@ DEFAULT_TIMEOUT = 60.0
 MAX_DIRTY_EXTENTS = 4_000_000
 
 _LONGEST_STATUS = 2 * GIB
-_LONGEST_ZEROING = 256 * MIB  # a server may have to write them
 _LOOK_AHEAD = 64 * MIB
 _SAMPLES = 32
 
@@ -93,7 +92,7 @@ class NbdVolume(WritableVolume):
                 if block is not None:
                     self._patch(block, memoryview(bytes(part.length)), part.offset)
                 elif self._export.flags & ExportFlag.WRITE_ZEROES:
-                    pieces = _cut(part, _LONGEST_ZEROING)
+                    pieces = _cut(part, self._longest)  # a server may refuse more than a write
                     self._connection.run(Exchange(Command.WRITE_ZEROES, *p) for p in pieces)
                 else:
                     zeros = allocate(min(part.length, self._longest))
