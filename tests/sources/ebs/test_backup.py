@@ -321,6 +321,7 @@ def test_a_listing_that_breaks_the_rules_is_an_error(reply, message):
 def test_throttling_server_errors_broken_replies_and_bad_checksums_are_retried(aws, rig):
     passing = [
         ApiError("RequestThrottledException", "ACCOUNT_THROTTLED"),
+        ApiError("RequestThrottleException", status=400),
         ApiError("ThrottlingException"),
         ApiError("InternalServerException"),
         ebs.LOST,

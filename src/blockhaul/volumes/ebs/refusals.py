@@ -12,6 +12,7 @@ from blockhaul.runtime.errors import VolumeError
 _THROTTLED = {
     "ConcurrentLimitExceededException",
     "RequestLimitExceeded",
+    "RequestThrottleException",  # as the user guide spells the next
     "RequestThrottledException",
     "Throttling",
     "ThrottlingException",
