@@ -20,7 +20,6 @@ from blockhaul.gateway.targets import Range, fault_of
 from blockhaul.runtime.buffers import MIB, Bytes
 from blockhaul.runtime.errors import ObjectExistsError, TransientStoreError
 from blockhaul.stores.probe import PROBE_PREFIX
-from blockhaul.stores.s3.client import SMALL_REPLY
 from blockhaul.stores.s3.listing import token_after
 from blockhaul.stores.s3.refusals import RefusedError, unix_time
 from blockhaul.stores.s3.store import S3Store
@@ -106,7 +105,6 @@ class BucketBackend(Backend, S3Store):
     def _send(self, key: str, data: memoryview, headers: dict[str, str]) -> Message:
         try:
             with self._client.request("PUT", self._root + key, headers=headers, body=data) as reply:
-                reply.read(SMALL_REPLY)
                 return reply.headers
         except RefusedError as error:
             if error.status == 412:

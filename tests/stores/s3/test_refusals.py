@@ -12,7 +12,7 @@ from blockhaul.runtime.errors import (
     UsageError,
 )
 from blockhaul.runtime.job import Job
-from blockhaul.stores.base import ArchivedError
+from blockhaul.stores.base import ArchivedError, Retention
 from blockhaul.stores.retrying import RetryingStore, RetryPolicy
 from blockhaul.stores.s3.refusals import RefusedError
 from tests.support.s3_proxy import Reply, first, s3_error
@@ -20,6 +20,7 @@ from tests.support.s3_proxy import Reply, first, s3_error
 REPLIES = [
     (s3_error(503, "SlowDown"), ThrottledError, "SlowDown"),
     (s3_error(503, "SlowDownWrite"), ThrottledError, "SlowDownWrite"),
+    (s3_error(400, "KMS.ThrottlingException"), ThrottledError, "KMS"),
     (Reply(429), ThrottledError, "429"),
     (s3_error(500, "InternalError"), TransientStoreError, "InternalError"),
     (Reply(502, body=b"<html><hr>Bad Gateway</html>"), TransientStoreError, "502"),
@@ -62,6 +63,24 @@ def test_each_reply_is_raised_as_what_it_means(store, proxy):
             error = type(caught.value)
             assert error is kind or error.__bases__ == (RefusedError, kind), reply
         assert len(proxy.requests) == 5, reply
+
+
+@pytest.mark.parametrize("body", [s3_error(200, "Novel").body, b" \n<Error><Code>Inter"])
+def test_an_error_that_follows_a_200_is_no_success(store, proxy, body):
+    store.put("a", b"first")
+    assert not store.is_versioned()
+    proxy.hook = lambda request: Reply(200, body=body)
+    for request in (
+        lambda: store.put("a", b"second", if_absent=True),
+        lambda: store.delete("a"),
+        lambda: store.retain("a", None, Retention("COMPLIANCE", 4e9)),
+        lambda: store.retention("a"),
+        lambda: list(store.list("")),
+    ):
+        proxy.requests.clear()
+        with pytest.raises(TransientStoreError):
+            request()
+        assert len(proxy.requests) == 1  # a put is not sent again without its condition
 
 
 def test_a_missing_bucket_is_no_repository_and_is_not_created(connect):

@@ -60,6 +60,12 @@ def configure(monkeypatch):
             {},
             "https://abc--use1-az4--x-s3.s3express-use1-az4.us-east-1.amazonaws.com",
         ),
+        (
+            "point--use1-az4--xa-s3",
+            {},
+            "https://point--use1-az4--xa-s3.s3express-use1-az4.us-east-1.amazonaws.com",
+        ),
+        ("abc", {"AWS_REGION": "aws-global"}, "https://abc.s3.us-east-1.amazonaws.com"),
         ("a.b", {URL: "https://s3.test:443/"}, "https://s3.test/a.b"),
         ("a.b", {URL: "https://s3.test:9000", STYLE: "virtual"}, "https://a.b.s3.test:9000"),
         ("abc", {URL: "http://[::1]:9000/base/"}, "http://[::1]:9000/base/abc"),

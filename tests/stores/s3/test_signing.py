@@ -131,6 +131,24 @@ def test_a_wrong_region_is_corrected_once(connect, proxy, monkeypatch):
     assert regions == ["eu-west-1", "us-east-1", "us-east-1"]
 
 
+@pytest.mark.parametrize(
+    "refusal", [(400, "IllegalLocationConstraintException"), (301, "PermanentRedirect")]
+)
+def test_a_redirect_that_names_no_region_is_followed_by_asking(
+    connect, proxy, monkeypatch, refusal
+):
+    def from_the_wrong_region(request):
+        if "/eu-west-1/" not in request.headers["authorization"]:
+            return None
+        where = Reply(400, {"x-amz-bucket-region": "us-east-1"})
+        return where if request.method == "HEAD" else s3_error(*refusal)
+
+    monkeypatch.setenv("AWS_REGION", "eu-west-1")
+    proxy.hook = from_the_wrong_region
+    connect().put("a", b"x")
+    assert [request.method for request in proxy.requests] == ["PUT", "HEAD", "PUT"]
+
+
 def test_redirects_are_not_followed_for_ever(store, proxy):
     proxy.hook = lambda request: Reply(301, {"x-amz-bucket-region": f"r-{len(proxy.requests)}"})
     fails_for_good(lambda: store.get("a"), "301.*AWS_ENDPOINT_URL")

@@ -14,7 +14,14 @@ from xml.etree.ElementTree import Element
 from blockhaul.runtime.buffers import KIB, Bytes
 from blockhaul.runtime.errors import BlockhaulError, ObjectMissingError, TransientStoreError
 from blockhaul.stores.base import ClockSkewError
-from blockhaul.stores.s3.refusals import EXPIRED, Refusal, RefusedError, parse_xml, unix_time
+from blockhaul.stores.s3.refusals import (
+    ELSEWHERE,
+    EXPIRED,
+    Refusal,
+    RefusedError,
+    parse_xml,
+    unix_time,
+)
 from blockhaul.stores.s3.settings import Route, Settings, new_session
 from blockhaul.stores.s3.signing import Signer
 from blockhaul.stores.s3.transport import Origin, Response, Transport
@@ -54,27 +61,25 @@ class Client:
         """With no key, the request is for the bucket. Header names are in lower case.
 
         `doing` is the verb for an error's message, where the method would mislead. `path` sends
-        a request about the key somewhere else on the server.
+        a request about the key somewhere else on the server. Only a GET has its body left to read.
         """
         for may_move in (True, False):
             route = self._route
             target = path or (f"{route.path}/{quote(key)}" if key else route.path or "/")
             if query:
                 target += "?" + urlencode(query, quote_via=quote)
-            unsigned = {"host": route.origin.authority, **(headers or {})}
-            url = f"{route.origin}{target}"
-            sign = functools.partial(self._signer.sign, method, url, unsigned, route.region)
-            with self._transports[route.origin].exchange(method, target, sign, body) as response:
-                if 200 <= response.status < 300:
+            with self._exchange(route, method, target, headers or {}, body) as response:
+                is_success = 200 <= response.status < 300
+                said = b"" if is_success and method == "GET" else response.read(SMALL_REPLY)
+                if is_success and b"<Error" not in said:  # S3 may fail after it has sent its 200
                     self._learn(response.headers)
                     yield response
                     return
-                text = response.read(SMALL_REPLY).decode(errors="replace")
-            refusal = Refusal.parse(response.status, response.headers, text, self._signer.redact)
-            misdirected = refusal.status in (301, 307, 400) and refusal.region != route.region
-            if not (may_move and misdirected and refusal.region):
+            refusal = self._refusal(response, said)
+            region = self._region_in(refusal, route) if may_move else None
+            if region is None or region == route.region:
                 raise self._error(refusal, method, key, route, doing)
-            self._route = self._open_route(refusal.region)
+            self._route = self._open_route(region)
 
     def head(self, key: str, query: Mapping[str, str]) -> Message:
         try:
@@ -87,6 +92,8 @@ class Client:
     def get_xml(self, key: str, query: Mapping[str, str], *, doing: str) -> Element:
         with self.request("GET", key, query=query, doing=doing) as response:
             body = response.read(SMALL_REPLY)
+        if b"<Error" in body:
+            raise self._error(self._refusal(response, body), "GET", key, self._route, doing)
         try:
             # A store that ignores the question lists the bucket, which answers nothing.
             ignored = not body.strip() or b"<ListBucketResult" in body
@@ -106,7 +113,6 @@ class Client:
         with self.request(
             method, key, query=query, headers=headers, body=body, doing=doing
         ) as response:
-            response.read(SMALL_REPLY)
             return response.status
 
     def one_connection(self) -> contextlib.AbstractContextManager[None]:
@@ -126,6 +132,24 @@ class Client:
     def close(self) -> None:
         for transport in tuple(self._transports.values()):
             transport.close()
+
+    def _exchange(
+        self, route: Route, method: str, target: str, headers: Mapping[str, str], body: Bytes
+    ) -> contextlib.AbstractContextManager[Response]:
+        unsigned, url = {"host": route.origin.authority, **headers}, f"{route.origin}{target}"
+        sign = functools.partial(self._signer.sign, method, url, unsigned, route.region)
+        return self._transports[route.origin].exchange(method, target, sign, body)
+
+    def _refusal(self, response: Response, body: bytes) -> Refusal:
+        text = body.decode(errors="replace")
+        return Refusal.parse(response.status, response.headers, text, self._signer.redact)
+
+    def _region_in(self, refusal: Refusal, route: Route) -> str | None:
+        """Where the bucket is. Not every redirect says so, but any reply to its HEAD does."""
+        if refusal.region is None and refusal.code in ELSEWHERE:
+            with self._exchange(route, "HEAD", route.path or "/", {}, b"") as response:
+                return self._refusal(response, b"").region
+        return refusal.region if refusal.status in (301, 307, 400) else None
 
     def _learn(self, headers: Message) -> None:
         if date := headers["date"]:

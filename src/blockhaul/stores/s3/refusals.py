@@ -25,7 +25,8 @@ from blockhaul.stores.s3.settings import REGION
 from blockhaul.stores.s3.transport import quotable
 
 EXPIRED = ("ExpiredToken", "TokenRefreshRequired")
-_THROTTLED = ("SlowDown", "Throttl", "TooManyRequests", "RequestLimitExceeded")  # prefixes
+ELSEWHERE = ("PermanentRedirect", "IllegalLocationConstraintException")
+_THROTTLED = re.compile("SlowDown|Throttl|TooManyRequests|RequestLimitExceeded")  # KMS's too
 _TRANSIENT = (
     "BadDigest",
     "ConditionalRequestConflict",
@@ -48,9 +49,12 @@ _NEXT_STEPS = {
     ("AccessDenied", "AllAccessDisabled"): (
         "check that the credentials may put, get and list there, and do what else this job needs"
     ),
-    ("InvalidObjectState",): "the object is archived, and must be thawed before it is read",
+    ("InvalidObjectState",): (
+        "the object is archived, and must be thawed before it is read. If a lifecycle rule "
+        "archived it, blockhaul cannot do that: see docs/tiers.md"
+    ),
     (_NO_EXPEDITED,): "there is no capacity for that now; try later, or give --thaw-tier standard",
-    ("AuthorizationHeaderMalformed", "PermanentRedirect", "InvalidRegion"): (
+    ("AuthorizationHeaderMalformed", "InvalidRegion", *ELSEWHERE): (
         "set AWS_REGION, and AWS_ENDPOINT_URL if it is set, to where the bucket is"
     ),
 }
@@ -140,9 +144,9 @@ class Refusal:
             return _FullError(f"{cause}; {_FULL}", status, code)
         if _LOCKED.search(self.message):  # MinIO calls that an InvalidRequest
             return _DeniedError(f"{cause}; try again once its lock has lapsed", status, code)
-        if status == 429 or code.startswith(_THROTTLED):
+        if status == 429 or _THROTTLED.search(code):
             return ThrottledError(cause)
-        failing = status == 408 or (status >= 500 and status not in (501, 505))
+        failing = status < 300 or status == 408 or (status >= 500 and status not in (501, 505))
         if (failing and code != _NO_EXPEDITED) or code in _TRANSIENT or self.garbled:
             return TransientStoreError(cause)
         kind = _ArchivedError if code == "InvalidObjectState" else RefusedError

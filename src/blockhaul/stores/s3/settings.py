@@ -22,7 +22,7 @@ REGION = re.compile(r"[A-Za-z0-9][\w-]{0,62}", re.ASCII)
 # Old AWS buckets and Ceph's may have capitals and underscores, which a host name may not.
 _BUCKET = re.compile(r"[A-Za-z0-9][\w.-]{1,253}[A-Za-z0-9]", re.ASCII)
 _HOST_LABEL = re.compile(r"[a-z0-9-]{3,63}")
-_DIRECTORY_BUCKET = re.compile(r".+--([a-z0-9-]+)--x-s3")
+_DIRECTORY_BUCKET = re.compile(r".+--([a-z0-9-]+)--xa?-s3")  # or its access point
 
 
 def split_location(location: str) -> tuple[str, str]:
@@ -86,7 +86,8 @@ class Settings:
             self._fips = session.get_config_variable("use_fips_endpoint")
             self._dualstack = session.get_config_variable("use_dualstack_endpoint")
             self.ca_bundle: str | None = session.get_config_variable("ca_bundle") or None
-            self.region: str = session.get_config_variable("region") or "us-east-1"
+            region = session.get_config_variable("region")
+            self.region: str = "us-east-1" if region in (None, "", "aws-global") else region
         except BotoCoreError as error:
             raise UsageError(f"cannot read the AWS settings: {error}; correct them") from None
         if not REGION.fullmatch(self.region):

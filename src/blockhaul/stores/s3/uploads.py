@@ -12,7 +12,7 @@ from fastcrc import crc32
 
 from blockhaul.runtime.buffers import Bytes
 from blockhaul.runtime.errors import DeniedError, ObjectExistsError, TransientStoreError
-from blockhaul.stores.s3.client import SMALL_REPLY, Client
+from blockhaul.stores.s3.client import Client
 from blockhaul.stores.s3.refusals import RefusedError
 
 _CRC_HEADER = "x-amz-checksum-crc32"
@@ -73,7 +73,6 @@ class Uploader:
 
     def _send(self, key: str, data: Bytes, headers: dict[str, str]) -> Message:
         with self._client.request("PUT", key, headers=headers, body=data) as response:
-            response.read(SMALL_REPLY)
             return response.headers
 
     def _url(self, key: str) -> str:
