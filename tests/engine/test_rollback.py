@@ -23,7 +23,7 @@ def source(monkeypatch):
         yield Target(volume, is_new=False, identity="disk", changes_since=changes_since)
 
     backend = Backend(lambda locator: source, target)
-    monkeypatch.setattr("blockhaul.engine.restore.backend_of", lambda locator: backend)
+    monkeypatch.setattr("blockhaul.volumes.destination.backend_of", lambda locator: backend)
     return source
 
 

@@ -19,8 +19,8 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 import blockhaul.api  # noqa: F401  the modules to patch
 from blockhaul.engine import dedupe, second_parents
-from blockhaul.repository import checks, keyring, leases, repo, sealing
-from blockhaul.runtime import job, pool
+from blockhaul.repository import checks, keyring, repo, sealing
+from blockhaul.runtime import job, pool, repeating
 from blockhaul.stores.retrying import RetryingStore
 from tests.simulation.machine import START, Process, current, sleep
 
@@ -28,10 +28,10 @@ from tests.simulation.machine import START, Process, current, sleep
 class _Done:
     """A future."""
 
-    def __init__(self, work):
+    def __init__(self, work, *arguments):
         self._value = self._error = None
         try:
-            self._value = work()
+            self._value = work(*arguments)
         except Exception as error:
             self._error = error
 
@@ -135,7 +135,7 @@ def _patches():
         (os, "urandom", random.randbytes),
         (keyring, "X25519PrivateKey", keys),
         (pool, "ThreadPoolExecutor", _InlineExecutor),
-        (leases, "threading", SimpleNamespace(Event=_Event, Thread=_thread)),
+        (repeating, "threading", SimpleNamespace(Event=_Event, Thread=_thread)),
         (finder, "check_packs", _given_in_order(finder.check_packs)),
         (pool.Pool, "map", _given_in_order(pool.Pool.map)),
         (checks.Damage, "by_pack", _giving_in_order(checks.Damage.by_pack)),

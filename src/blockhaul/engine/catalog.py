@@ -19,7 +19,7 @@ from blockhaul.repository.proofs import Verified
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import SnapshotKey, StoredSnapshot, read_counting, snapshot_keys
 from blockhaul.runtime.errors import DamageError, NoSnapshotError, UsageError
-from blockhaul.runtime.pool import Pool
+from blockhaul.runtime.pool import side_by_side
 from blockhaul.runtime.text import path_text
 from blockhaul.volumes.locator import names_for
 
@@ -231,8 +231,11 @@ def _marks_of(repo: Repo, ids: set[str]) -> dict[str, Mark]:
         most = _MARKS_FOR_A_REQUEST * len(ids)
         if len(listed := list(islice(list_marks(repo), most))) < most:
             return read_marks(repo, (each for each in listed if each.snapshot in ids))
-    with Pool(repo.job, repo.job.budget.fetchers, "marks") as pool:
-        listed = list(chain.from_iterable(pool.map(lambda id: list(list_marks(repo, id)), ids)))
+    listed = list(
+        chain.from_iterable(
+            side_by_side(repo.job, "marks", lambda id: list(list_marks(repo, id)), ids)
+        )
+    )
     return read_marks(repo, listed)
 
 

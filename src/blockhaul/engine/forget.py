@@ -23,7 +23,7 @@ from blockhaul.runtime.errors import (
     StoreError,
     StoreFullError,
 )
-from blockhaul.runtime.pool import Pool
+from blockhaul.runtime.pool import side_by_side
 
 # What each operation makes of a state. It leaves the others as they are.
 Change = Mapping[State, State]
@@ -111,8 +111,7 @@ def change_marks(
     if dry_run or len(distinct) == 1:
         return [apply(entry) for entry in distinct]
     try:
-        with Pool(repo.job, repo.job.budget.fetchers, "marks") as pool:
-            return list(pool.map(apply, distinct))
+        return side_by_side(repo.job, "marks", apply, distinct)
     except BlockhaulError:
         if written:
             repo.job.warn(

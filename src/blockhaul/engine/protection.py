@@ -16,7 +16,7 @@ from blockhaul.repository.repo import Repo
 from blockhaul.repository.reserve import with_room
 from blockhaul.repository.snapshots import StoredSnapshot, snapshot_keys
 from blockhaul.runtime.errors import BlockhaulError, DeniedError, ObjectMissingError
-from blockhaul.runtime.pool import Pool
+from blockhaul.runtime.pool import Pool, side_by_side
 from blockhaul.stores.base import History, ObjectInfo, Retention
 
 _RECORDS = ("prunes", "snapshots", "marks")
@@ -61,8 +61,7 @@ def extend_protection(repo: Repo, dead_packs: Container[PackId]) -> float | None
     )
     config = (history for history in store.histories(CONFIG) if history.name == CONFIG)
     needed = chain(config, keys, _current_records(repo), _newest_packs(repo, dead_packs))
-    with Pool(repo.job, repo.job.budget.fetchers, "locks") as pool:
-        pool.run(extend, needed)
+    side_by_side(repo.job, "locks", extend, needed)
     with_room(repo, lambda: record_date(store, repo.sealer, until))
     return until
 

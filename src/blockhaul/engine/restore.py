@@ -26,9 +26,9 @@ from blockhaul.runtime.text import path_text
 from blockhaul.stores.base import ArchivedError
 from blockhaul.volumes.backend import TargetRules
 from blockhaul.volumes.base import Extent, WritableVolume
-from blockhaul.volumes.destination import Destination, open_stream, open_volume
+from blockhaul.volumes.destination import Destination, open_stream, open_volume, path_of
 from blockhaul.volumes.file import explained
-from blockhaul.volumes.locator import Locator, backend_of, local_path
+from blockhaul.volumes.locator import Locator
 from blockhaul.volumes.target import (
     check_directory,
     check_member_path,
@@ -218,9 +218,9 @@ def _refuse_mixup(run: Run, restorer: "MemberRestore | TreeRestore", target: Loc
 
 def _is_volume(destination: Locator | WritableVolume, rules: TargetRules, *, several: bool) -> bool:
     """Or else it is a directory or a stream."""
-    if isinstance(destination, WritableVolume) or backend_of(destination):
+    if (text := path_of(destination)) is None:
         return True
-    path = Path(text := local_path(destination))
+    path = Path(text)
     return not (is_stream(path, rules) or text.endswith("/") or path.is_dir() or several)
 
 

@@ -19,7 +19,7 @@ from blockhaul.repository.pack_reader import PackReader
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import Member, StoredSnapshot
 from blockhaul.runtime.errors import DamageError, StoreError
-from blockhaul.runtime.pool import Pool, batched
+from blockhaul.runtime.pool import batched, side_by_side
 from blockhaul.volumes.base import Extent, ResizedVolume, Volume
 
 _Ids = Iterable[tuple[int, BlobId]]
@@ -57,8 +57,7 @@ class Salvage:
             except StoreError:  # the target is written, and its result must be heard
                 pass
 
-        with Pool(repo.job, repo.job.budget.fetchers, "salvage") as pool:
-            pool.run(widen, self._areas)
+        side_by_side(repo.job, "salvage", widen, self._areas)
         try:
             record_damage(repo, self.damage, read_damage(repo, lambda _: None))
         except StoreError as error:

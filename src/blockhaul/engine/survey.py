@@ -20,7 +20,7 @@ from blockhaul.repository.prunes import look
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import STREAM, TREE, Member, StoredSnapshot
 from blockhaul.runtime.errors import DamageError, ObjectMissingError
-from blockhaul.runtime.pool import Pool
+from blockhaul.runtime.pool import side_by_side
 from blockhaul.volumes.base import Extent
 
 MAX_PROBLEMS = 1000
@@ -163,8 +163,7 @@ def damaged_index_files(repo: Repo, *, read: bool) -> list[str]:
             return file.name
         return None if size == file.size else file.name
 
-    with Pool(repo.job, repo.job.budget.fetchers, "index") as pool:
-        return list(filter(None, pool.map(check, list_index(repo))))
+    return list(filter(None, side_by_side(repo.job, "index", check, list_index(repo))))
 
 
 def _page_runs(count: int) -> Iterator[range]:

@@ -12,9 +12,11 @@ from typing import NamedTuple
 from blockhaul.repository.keyring import DATA, PackId
 from blockhaul.repository.packs import generations_in, pack_name
 from blockhaul.repository.repo import Repo
+from blockhaul.runtime.backoff import pauses
 from blockhaul.runtime.buffers import GIB
 from blockhaul.runtime.errors import BlockhaulError, DeniedError, ObjectMissingError, UsageError
 from blockhaul.runtime.pool import Pool
+from blockhaul.runtime.units import counted, size_text
 from blockhaul.stores.base import ArchivedError
 from blockhaul.stores.classes import TIERS, class_named
 
@@ -70,8 +72,8 @@ class Thaw:
             amount = "less than 0.01" if self.cost < 0.01 else f"about {self.cost:,.2f}"
             price = f"{amount} {self.currency}"
         return (
-            f"{_size_text(self.bytes_frozen)} in {_counted(self.packs_frozen, 'pack')} of "
-            f"{self.storage_class} for {_counted(self.days, 'day')}: up to {wait} at the "
+            f"{size_text(self.bytes_frozen)} in {counted(self.packs_frozen, 'pack')} of "
+            f"{self.storage_class} for {counted(self.days, 'day')}: up to {wait} at the "
             f"{self.tier} tier, for {price}"
         )
 
@@ -140,9 +142,9 @@ def thaw(
             _wait(repo, pool, pending, plan)
     if pending:
         raise NotThawedError(
-            f"still thawing {len(pending):,} of the {_counted(len(needed), 'pack')} needed; run "
+            f"still thawing {len(pending):,} of the {counted(len(needed), 'pack')} needed; run "
             f"this again at {moment} or so. Each is asked for only once, and then stays readable "
-            f"for {_counted(plan.days, 'day')}",
+            f"for {counted(plan.days, 'day')}",
             plan,
             ready_by,
         )
@@ -225,29 +227,14 @@ def _wait(repo: Repo, pool: Pool, pending: deque[_Object], plan: Thaw) -> None:
         return still
 
     repo.job.begin("thawing", sum(each.size for each in pending))
-    pauses = _pauses(plan.seconds)
+    # Short at first, since an earlier run may have asked hours ago.
+    longest = max(_FIRST_PAUSE, min(plan.seconds / _POLLS, _LONGEST_PAUSE))
+    pause = pauses(_FIRST_PAUSE, longest, jitter=False)  # each look is billed
     while pending:
-        repo.job.sleep(next(pauses))
+        repo.job.sleep(next(pause))
         count, still = 1, list[_Object]()
         while pending and not still:
             batch = [pending.popleft() for _ in range(min(count, len(pending)))]
             still = list(chain.from_iterable(pool.map(poll, batch)))
             count *= 2
         pending.extendleft(still)
-
-
-def _pauses(longest_wait: int) -> Iterator[float]:
-    """Short at first, since an earlier run may have asked hours ago."""
-    pause = _FIRST_PAUSE
-    while True:
-        yield pause
-        pause = max(_FIRST_PAUSE, min(2 * pause, longest_wait / _POLLS, _LONGEST_PAUSE))
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def _size_text(size: int) -> str:
-    power = min(max(size.bit_length() - 1, 10) // 10, 5)
-    return f"{size / 1024**power:.1f} {' KMGTP'[power]}iB"

@@ -29,7 +29,7 @@ from blockhaul.repository.reach import Reach
 from blockhaul.repository.repo import Repo
 from blockhaul.runtime.buffers import BufferPool
 from blockhaul.runtime.errors import DamageError, UsageError
-from blockhaul.runtime.pool import Pool
+from blockhaul.runtime.pool import side_by_side
 
 OnBad = Callable[[PackId, int, DamageError | str], None]
 """Hears of a pack, the bits of its bad blobs, and the cause."""
@@ -143,8 +143,7 @@ def check_packs(
         job.advance(used[pack].size if pack in to_read else 0)
 
     job.begin(f"{area} packs", sum(used[pack].size for pack in to_read))
-    with Pool(job, job.budget.fetchers, "verify") as pool:
-        pool.run(check, packs)
+    side_by_side(job, "verify", check, packs)
 
 
 def check_listed(
@@ -173,6 +172,5 @@ def check_listed(
         elif found.size < needs.least_size(pack, found.number, known):
             on_bad(pack, ALL, f"{found.name} was cut short")
 
-    with Pool(repo.job, repo.job.budget.fetchers, "verify") as pool:
-        pool.run(check, packs)
+    side_by_side(repo.job, "verify", check, packs)
     return missing

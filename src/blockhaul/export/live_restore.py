@@ -17,6 +17,7 @@ from blockhaul.repository.map_reader import MapReader, NodeReader
 from blockhaul.repository.maps import FANOUT
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import Member, StoredSnapshot
+from blockhaul.runtime.backoff import pauses
 from blockhaul.runtime.budget import Budget
 from blockhaul.runtime.buffers import MIB
 from blockhaul.runtime.errors import BlockhaulError, CancelledError, DamageError, UsageError
@@ -66,12 +67,11 @@ class LiveRestore:
         return self._is_whole
 
     def _run(self) -> None:
-        job, pause = self._attempts.repo.job, _FIRST_PAUSE
+        job, pause = self._attempts.repo.job, pauses(_FIRST_PAUSE, _LONGEST_PAUSE)
         try:
             while not self._try():
                 job.warn(f"{self.target} is not whole yet: {self.error}. The copy will try again")
-                job.sleep(pause)
-                pause = min(2 * pause, _LONGEST_PAUSE)
+                job.sleep(next(pause))
             self.error, self._is_whole = None, True
             if not self.ended_earlier:
                 job.note(f"{self.target} is restored; stop the export whenever its client can move")

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from typing import Self
 
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -24,6 +24,7 @@ from blockhaul.repository.snapshots import Member, StoredSnapshot
 from blockhaul.runtime.budget import FETCH_SIZE
 from blockhaul.runtime.buffers import KIB, MIB, fill_zeros
 from blockhaul.runtime.errors import DamageError, UsageError
+from blockhaul.runtime.pool import Threads
 from blockhaul.volumes.base import Extent, Read, Volume
 
 LEAST_CACHE = 8 * MIB
@@ -69,9 +70,9 @@ class OnDemandVolume(Volume):
         self._step = min(FANOUT, FETCH_SIZE // block_size)  # blocks; so never of two leaves
         self._streams = Streams(cache_size // 2, self._step * block_size) if reads_ahead else None
         # Reading ahead has threads of its own, and leaves half of the download buffers to others.
-        self._ahead = ThreadPoolExecutor(max(1, budget.fetchers // 2), "blockhaul-ahead")
-        self._ahead_spans = ThreadPoolExecutor(budget.fetchers, "blockhaul-ahead")
-        self._spans = ThreadPoolExecutor(budget.small_fetchers, "blockhaul-fetch")
+        self._ahead = Threads(max(1, budget.fetchers // 2), "ahead")
+        self._ahead_spans = Threads(budget.fetchers, "ahead")
+        self._spans = Threads(budget.small_fetchers, "fetch")
         self._waiting: deque[Blocks] = deque()  # claimed, to be read ahead
         self._room_ahead = threading.Semaphore(cache_size // (self._step * block_size))
         self._block_size = self.least_read = block_size
@@ -81,9 +82,9 @@ class OnDemandVolume(Volume):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._ahead.shutdown()
-        self._ahead_spans.shutdown()
-        self._spans.shutdown()
+        self._ahead.close()
+        self._ahead_spans.close()
+        self._spans.close()
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         if not buffer:
@@ -156,7 +157,7 @@ class OnDemandVolume(Volume):
         finally:
             self._room_ahead.release()
 
-    def _load(self, blocks: Blocks, helpers: ThreadPoolExecutor) -> None:
+    def _load(self, blocks: Blocks, helpers: Threads) -> None:
         if not blocks:
             return
         try:

@@ -26,7 +26,7 @@ from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import Member, SnapshotKey, snapshot_keys
 from blockhaul.runtime.errors import DamageError, DeniedError, ObjectMissingError, StoreError
 from blockhaul.runtime.job import Job
-from blockhaul.runtime.pool import Pool
+from blockhaul.runtime.pool import side_by_side
 from blockhaul.stores.retrying import ONE_ATTEMPT
 
 ALL = -1
@@ -223,8 +223,7 @@ def _gone(repo: Repo, packs: set[PackId]) -> set[PackId]:
         return record.members
 
     keys = [key for key in snapshot_keys(repo) if before.counts(key.id, key.number)]
-    with Pool(repo.job, repo.job.budget.fetchers, "snapshots") as pool:
-        members = list(pool.map(read, keys))
+    members = side_by_side(repo.job, "snapshots", read, keys)
     if None in members:
         return set()
     try:

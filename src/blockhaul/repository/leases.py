@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import re
-import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -24,6 +23,7 @@ from blockhaul.repository.snapshots import (
 )
 from blockhaul.runtime.errors import BlockhaulError, DamageError
 from blockhaul.runtime.job import Job
+from blockhaul.runtime.repeating import repeating
 from blockhaul.runtime.text import host_name
 from blockhaul.stores.retrying import ONE_ATTEMPT
 
@@ -184,20 +184,14 @@ def take_lease(
         twins = (p.key.time for p in (parent, newest) if p and 0 <= p.key.time - start < _TICK)
         return parent, max(twins, default=start - 1) + 1
 
-    def keep_beating() -> None:
-        while not ended.wait(BEAT_INTERVAL):
-            lease.beat()
-
-    lease, ended = Lease(repo, name), threading.Event()
-    beating = threading.Thread(target=keep_beating, name="blockhaul-beat", daemon=True)
-    beating.start()
-    try:
-        lease.begin(choose)
-        yield lease
-    finally:
-        ended.set()
-        lease.fence()
-        beating.join(1)  # a beat that is stalled holds nothing up
+    lease = Lease(repo, name)
+    # A beat that is stalled holds nothing up.
+    with repeating("beat", lease.beat, lambda: BEAT_INTERVAL, patience=1):
+        try:
+            lease.begin(choose)
+            yield lease
+        finally:
+            lease.fence()
 
 
 def newest_parent(

@@ -19,7 +19,7 @@ from blockhaul.repository.pack_reader import spans
 from blockhaul.repository.snapshots import VOLUME, Member
 from blockhaul.runtime.buffers import KIB, MIB
 from blockhaul.runtime.errors import DamageError, UsageError
-from blockhaul.runtime.pool import Pool, batched
+from blockhaul.runtime.pool import batched, side_by_side
 from blockhaul.trees.base import is_tree_path, shown, sort_key
 
 _FIRST_BATCH, _MOST_AT_ONCE = 2, 128  # leaves
@@ -127,8 +127,7 @@ class ListingReader:
         if len(requests) == 1:
             fetch(requests[0])
         elif requests:
-            with Pool(repo.job, repo.job.budget.fetchers, "map") as pool:
-                pool.run(fetch, requests)
+            side_by_side(repo.job, "map", fetch, requests)
         for child in children:
             if child.ref in damaged:
                 self._on_lost(child, damaged[child.ref])

@@ -8,7 +8,7 @@ import msgspec
 
 from blockhaul.repository.repo import Repo
 from blockhaul.runtime.errors import DamageError, ObjectMissingError
-from blockhaul.runtime.pool import Pool
+from blockhaul.runtime.pool import side_by_side
 
 State = Literal["forgotten", "kept", "pinned"]
 
@@ -56,8 +56,7 @@ def read_marks(repo: Repo, listed: Iterable[MarkObject]) -> dict[str, Mark]:
             repo.job.warn(f"{error}, so its snapshot is taken as pinned; unpin it to mend that")
             return Mark(found.number, "pinned", found.time)
 
-    with Pool(repo.job, repo.job.budget.fetchers, "marks") as pool:
-        return dict(zip(highest, pool.map(read, highest.values()), strict=True))
+    return dict(zip(highest, side_by_side(repo.job, "marks", read, highest.values()), strict=True))
 
 
 def read_mark(repo: Repo, snapshot: str) -> Mark:

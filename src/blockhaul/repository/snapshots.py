@@ -12,7 +12,7 @@ from blockhaul.repository.config import BlockSize
 from blockhaul.repository.prunes import look
 from blockhaul.repository.repo import Repo
 from blockhaul.runtime.errors import DamageError, ObjectMissingError
-from blockhaul.runtime.pool import Pool
+from blockhaul.runtime.pool import side_by_side
 from blockhaul.volumes.base import MAX_VOLUME_SIZE
 
 VOLUME, TREE, STREAM = "volume", "tree", "stream"
@@ -163,8 +163,7 @@ def read_counting(
             damaged.append((key, error))
             return None
 
-    with Pool(repo.job, repo.job.budget.fetchers, "snapshots") as pool:
-        seen = [snapshot for snapshot in pool.map(read, keys) if snapshot]
+    seen = [snapshot for snapshot in side_by_side(repo.job, "snapshots", read, keys) if snapshot]
     after = look(repo)
     for key, error in damaged:
         if after.counts(key.id, key.number):

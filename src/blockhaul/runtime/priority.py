@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
+
+from blockhaul.runtime.pool import Threads
 
 _Result = TypeVar("_Result")
 
 # Each thread has its own priority, and only root can raise one again.
-_usual_thread: ThreadPoolExecutor | None = None
+_usual_thread: Threads | None = None
 
 
 def lower_priority() -> str | None:
@@ -16,7 +17,7 @@ def lower_priority() -> str | None:
     import psutil  # slow to import
 
     global _usual_thread
-    _usual_thread = _usual_thread or ThreadPoolExecutor(1, "blockhaul-usual")
+    _usual_thread = _usual_thread or Threads(1, "usual")
     _usual_thread.submit(int).result()  # starts it
     try:
         os.setpriority(os.PRIO_PROCESS, 0, 19)

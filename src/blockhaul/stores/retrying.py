@@ -1,10 +1,17 @@
-"""The one retry policy: exponential backoff with jitter, until a deadline."""
+"""Sending a store's requests again, with the pauses of `runtime.backoff`, until a deadline."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from blockhaul.runtime.backoff import pauses
+from blockhaul.runtime.backoff import (
+    FAULT_PATIENCE,
+    FIRST_CONTACT_PATIENCE,
+    FIRST_PAUSE,
+    LONGEST_PAUSE,
+    THROTTLING_PATIENCE,
+    pauses,
+)
 from blockhaul.runtime.errors import (
     StoreError,
     ThrottledError,
@@ -15,8 +22,6 @@ from blockhaul.runtime.job import Job
 from blockhaul.stores.base import ClockSkewError, Store
 from blockhaul.stores.wrapper import Reply, StoreWrapper
 
-_FIRST_PAUSE = 0.1
-_LONGEST_PAUSE = 20.0
 _QUIET_SECONDS = 2.0  # a fault that passes sooner is not worth a warning
 _WARNING_INTERVAL = 30.0
 _REASONS = ((ThrottledError, "throttled"), (UnreachableError, "unreachable"))
@@ -26,9 +31,9 @@ _REASONS = ((ThrottledError, "throttled"), (UnreachableError, "unreachable"))
 class RetryPolicy:
     """For how many seconds one request is retried."""
 
-    faults: float = 300.0
-    throttling: float = 900.0
-    first_contact: float = 5.0
+    faults: float = FAULT_PATIENCE
+    throttling: float = THROTTLING_PATIENCE
+    first_contact: float = FIRST_CONTACT_PATIENCE
     """While no connection was ever made: that is more often a wrong address than an outage."""
 
 
@@ -54,7 +59,7 @@ class RetryingStore(StoreWrapper):
 
     def _send(self, verb: str, name: str, request: Callable[[], Reply]) -> Reply:
         first_failure: float | None = None
-        pause = pauses(_FIRST_PAUSE, _LONGEST_PAUSE)
+        pause = pauses(FIRST_PAUSE, LONGEST_PAUSE)
         while True:
             self._job.check()
             try:

@@ -22,6 +22,7 @@ from blockhaul.repository.prunes import Look, Plan, look, record_name
 from blockhaul.repository.reach import Reach
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.reserve import keep_reserve, with_room
+from blockhaul.runtime.backoff import pauses
 from blockhaul.runtime.errors import (
     BlockhaulError,
     DamageError,
@@ -223,7 +224,7 @@ class _Prune:
         return True
 
     def reach_verdict(self, current: Look, reach: Reach | None) -> bool:
-        repo, number, pause = self._repo, current.number, _FIRST_PAUSE
+        repo, number, pause = self._repo, current.number, pauses(_FIRST_PAUSE, _LONGEST_PAUSE)
         silence, committed = self._options.silence, set[str]()
         while current.verdict_number < number:
             self._waiting, damage = end_leases(repo, current, self._now(), silence, committed)
@@ -236,8 +237,7 @@ class _Prune:
                 return False
             for backup in self._waiting:
                 repo.job.warn(f"waiting for {backup}")
-            repo.job.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+            repo.job.sleep(next(pause))
             current = look(repo, current)
         self._waiting = []
         return True

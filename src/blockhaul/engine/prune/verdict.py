@@ -9,7 +9,7 @@ from blockhaul.repository.reach import Reach, Used
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import SnapshotKey, read_snapshot, snapshot_keys, twins_among
 from blockhaul.runtime.errors import DamageError
-from blockhaul.runtime.pool import Pool
+from blockhaul.runtime.pool import side_by_side
 
 
 def judge(
@@ -66,8 +66,7 @@ def _transient(repo: Repo, plan: Plan, keys: list[SnapshotKey]) -> frozenset[str
         except DamageError:
             return False
 
-    with Pool(repo.job, repo.job.budget.fetchers, "snapshots") as pool:
-        answers = list(pool.map(is_transient, keys))
+    answers = side_by_side(repo.job, "snapshots", is_transient, keys)
     return frozenset(key.id for key, answer in zip(keys, answers, strict=True) if answer)
 
 

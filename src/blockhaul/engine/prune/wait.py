@@ -10,7 +10,7 @@ from blockhaul.repository.repo import Repo
 from blockhaul.repository.reserve import with_room
 from blockhaul.repository.snapshots import Fence, SnapshotKey, snapshot_keys
 from blockhaul.runtime.errors import DamageError, ObjectMissingError
-from blockhaul.runtime.pool import Pool
+from blockhaul.runtime.pool import side_by_side
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,7 @@ def _impersonated(
 
     unsure = (each for each in leases if not each.is_beat and each.name not in committed)
     seem_ended = [each for each in unsure if each.id in ids]
-    with Pool(repo.job, repo.job.budget.fetchers, "leases") as pool:
-        answers = list(pool.map(is_running, seem_ended))
+    answers = side_by_side(repo.job, "leases", is_running, seem_ended)
     return {lease.id for lease, answer in zip(seem_ended, answers, strict=True) if answer}
 
 

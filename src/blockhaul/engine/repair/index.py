@@ -11,7 +11,7 @@ from blockhaul.repository.prunes import look
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import StoredSnapshot
 from blockhaul.runtime.errors import DeniedError
-from blockhaul.runtime.pool import Pool
+from blockhaul.runtime.pool import side_by_side
 
 
 def rebuild_index(
@@ -50,6 +50,5 @@ def rebuild_index(
         except DeniedError:
             repo.job.warn("old index files may not be deleted now, so they are left to a prune")
 
-    with Pool(repo.job, repo.job.budget.fetchers, "index") as pool:
-        pool.run(delete, old)
+    side_by_side(repo.job, "index", delete, old)
     return count

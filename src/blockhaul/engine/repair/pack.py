@@ -28,7 +28,7 @@ from blockhaul.repository.prunes import Plan, look, record_name
 from blockhaul.repository.repo import Repo
 from blockhaul.runtime.buffers import Bytes
 from blockhaul.runtime.errors import DamageError, ObjectMissingError, StoreError
-from blockhaul.runtime.pool import Pool
+from blockhaul.runtime.pool import Pool, side_by_side
 from blockhaul.stores.base import ArchivedError
 
 _MOST_ROUNDS = 32
@@ -178,8 +178,9 @@ class PackHealer:
                 self._checker.check(ref, cipher, sealed)
                 found[ref.ordinal] = sealed
 
-        with Pool(self._repo.job, self._repo.job.budget.fetchers, "heal") as pool:
-            pool.run(fetch, [ref for n, ref in lost.items() if n not in found])
+        side_by_side(
+            self._repo.job, "heal", fetch, [ref for n, ref in lost.items() if n not in found]
+        )
 
     def _highest_planned(self, pack: PackId) -> int:
         """A stalled prune may yet delete any generation that its plan recorded."""

@@ -28,7 +28,7 @@ from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import SnapshotKey, StoredSnapshot, read_stored, snapshot_keys
 from blockhaul.runtime.errors import DamageError
 from blockhaul.runtime.job import Requests
-from blockhaul.runtime.pool import Pool
+from blockhaul.runtime.pool import side_by_side
 from blockhaul.volumes.source import Source
 
 _MOST_LEVELS = 8  # of a map; healing one may show damage in the next
@@ -141,8 +141,7 @@ class _Repair:
             except DamageError:
                 return None
 
-        with Pool(repo.job, repo.job.budget.fetchers, "snapshots") as pool:
-            seen = list(filter(None, pool.map(read, snapshot_keys(repo))))
+        seen = list(filter(None, side_by_side(repo.job, "snapshots", read, snapshot_keys(repo))))
         now = look(repo)
         counting = (each for each in seen if now.counts(each.key.id, each.key.number))
         return sorted(counting, key=lambda each: each.key.time)

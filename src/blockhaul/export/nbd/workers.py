@@ -1,7 +1,8 @@
 """One connection's threads, and the bound on what its requests hold.
 
 Only the thread that receives calls these methods. Workers tell it through a queue what they have
-finished, so the counts need no lock.
+finished, so the counts need no lock. This is not `runtime.pool`, whose future for each request
+would cost more than a small read does.
 """
 
 import threading

@@ -11,7 +11,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from blockhaul.export.failures import failure_text
@@ -22,6 +21,7 @@ from blockhaul.export.nvme.queue_pair import QueuePair, Request
 from blockhaul.export.request_buffers import Buffers
 from blockhaul.runtime.buffers import MIB
 from blockhaul.runtime.errors import AtomicLimitError
+from blockhaul.runtime.pool import Threads
 from blockhaul.wire.nvme.commands import (
     ALL_NAMESPACES,
     FUSE_FIRST,
@@ -58,7 +58,7 @@ class IoQueue:
         self._controller = controller
         self._buffers = buffers
         self._warn = warn
-        self._workers = ThreadPoolExecutor(_WORKERS, "blockhaul-nvme")
+        self._workers = Threads(_WORKERS, "nvme")
         self._fetching: dict[Request, _Task] = {}
         self._unpaired: _Task | None = None
         self._lock = threading.Lock()
@@ -87,7 +87,7 @@ class IoQueue:
 
     def drain(self) -> None:
         """Once the link is closed, wait for the requests that are at a disk."""
-        self._workers.shutdown(cancel_futures=True)
+        self._workers.close(drop_waiting=True)
 
     def _check(self, request: Request) -> Access:
         try:

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
@@ -13,6 +12,7 @@ from blockhaul.importers.kopia.keys import Keys
 from blockhaul.importers.kopia.parsing import damaged, parse
 from blockhaul.runtime.buffers import MIB
 from blockhaul.runtime.errors import DamageError
+from blockhaul.runtime.pool import Threads
 
 _LARGEST_BLOB = 1024 * MIB
 _AT_ONCE = 8
@@ -46,11 +46,9 @@ def load_index(blobs: Blobs, keys: Keys, has_epochs: bool) -> Index:
 
     chosen = choose_by_epoch(sizes) if has_epochs else choose_legacy(sizes, fetch)
     index = Index(keys.hash_size)
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        for start in range(0, len(chosen), _AT_ONCE):  # in batches, so that few wait in memory
-            batch = chosen[start : start + _AT_ONCE]
-            for blob, data in zip(batch, pool.map(fetch, batch), strict=True):
-                index.add(data, f"index blob {blobs.name(blob)}")
+    with Threads(_AT_ONCE, "index") as threads:
+        for blob, data in zip(chosen, threads.map(fetch, chosen, ahead=_AT_ONCE), strict=True):
+            index.add(data, f"index blob {blobs.name(blob)}")
     return index
 
 

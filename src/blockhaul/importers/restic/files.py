@@ -1,10 +1,9 @@
 """The objects of a repository, in the default layout or the one that restic once used on S3."""
 
 import hashlib
-import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -12,6 +11,7 @@ from blockhaul.importers.base import UnsupportedError
 from blockhaul.importers.restic.encoding import Key, damaged, decompress
 from blockhaul.runtime.buffers import MIB
 from blockhaul.runtime.errors import ObjectMissingError
+from blockhaul.runtime.pool import Threads, batched
 from blockhaul.stores.base import ObjectInfo, Store
 
 _MAX_DOCUMENT_SIZE = 256 * MIB
@@ -56,10 +56,9 @@ def overlapped(
     fetch: Callable[[_Item], _Result], items: Iterable[_Item]
 ) -> Iterator[tuple[_Item, Future[_Result]]]:
     """A few at a time: there can be thousands of small objects, each a round trip away."""
-    remaining = iter(items)
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        while batch := list(itertools.islice(remaining, _AT_ONCE)):
-            yield from [(item, pool.submit(fetch, item)) for item in batch]
+    with Threads(_AT_ONCE, "fetch") as threads:
+        for batch in batched(items, _AT_ONCE):
+            yield from [(item, threads.submit(fetch, item)) for item in batch]
 
 
 @dataclass(frozen=True)

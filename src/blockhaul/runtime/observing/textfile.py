@@ -22,6 +22,7 @@ from blockhaul.runtime.observing.series import (
     Key,
     families,
 )
+from blockhaul.runtime.repeating import repeating
 from blockhaul.runtime.text import path_text
 
 _HEAD = f"# HELP {PREFIX}".encode()
@@ -48,8 +49,7 @@ class Textfile:
         self._failing = False
         self._cost = 0.0
         self._lock = threading.Lock()
-        self._ended = threading.Event()
-        self._thread = threading.Thread(target=self._repeat, name="blockhaul-metrics", daemon=True)
+        self._writing = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         try:
@@ -63,13 +63,12 @@ class Textfile:
                     f"cannot write metrics to {self._path}: {error.strerror}; "
                     "give a file in a directory that exists and may be written"
                 ) from None
-        self._thread.start()
+        self._writing.enter_context(repeating("metrics", self._take_turn, self._pause))
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._ended.set()
+        self._writing.close()
         self.try_to_write()
-        self._thread.join()
 
     def try_to_write(self) -> None:
         try:
@@ -84,11 +83,13 @@ class Textfile:
             self._warn(f"the metrics in {self._path} are out of date: {cause}")
         self._failing = True
 
-    def _repeat(self) -> None:
-        while not self._ended.wait(max(self._every, min(self._cost / _CPU_SHARE, _LONGEST_PAUSE))):
-            before = time.thread_time()
-            self.try_to_write()
-            self._cost = time.thread_time() - before
+    def _pause(self) -> float:
+        return max(self._every, min(self._cost / _CPU_SHARE, _LONGEST_PAUSE))
+
+    def _take_turn(self) -> None:
+        before = time.thread_time()
+        self.try_to_write()
+        self._cost = time.thread_time() - before
 
     def _write(self) -> None:
         from prometheus_client import generate_latest  # slow to import

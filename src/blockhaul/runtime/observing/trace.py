@@ -17,6 +17,7 @@ from typing import Self
 from blockhaul.runtime.errors import UsageError
 from blockhaul.runtime.job import Observer
 from blockhaul.runtime.meter import Attempt, Meter
+from blockhaul.runtime.repeating import repeating
 
 _HEAD = b'[{"name":"process_name","ph":"M","pid":1,"tid":0,"args":{"name":"blockhaul"}}'
 _TAIL = b"\n]\n"
@@ -60,18 +61,16 @@ class Trace(Observer, Meter):
         self._origin = self._ticked = time.perf_counter()
         self._cpu = time.process_time()
         self._lock = threading.RLock()
-        self._ended = threading.Event()
-        self._thread = threading.Thread(target=self._repeat, name="blockhaul-trace", daemon=True)
+        self._ticking = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         self._fd = _open(self._path)
         self._flush(head=_HEAD)
-        self._thread.start()
+        self._ticking.enter_context(repeating("trace", lambda: self._tick(_TICK), lambda: _TICK))
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._ended.set()
-        self._thread.join()
+        self._ticking.close()
         with self._lock:
             self._tick(idle=0)
             self._close()
@@ -162,10 +161,6 @@ class Trace(Observer, Meter):
             self._pending.append(",\n" + _encode(event))
             if len(self._pending) >= _MOST_PENDING:
                 self._flush()
-
-    def _repeat(self) -> None:
-        while not self._ended.wait(_TICK):
-            self._tick(idle=_TICK)
 
     def _tick(self, idle: float) -> None:
         with self._lock:

@@ -3,11 +3,12 @@
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from blockhaul.rdma.client import Transport, open_transport
 from blockhaul.rdma.errors import DeclinedError, RdmaError, UnavailableError
 from blockhaul.rdma.transports import HARDWARE, TRANSPORTS
+from blockhaul.runtime.backoff import pauses
 from blockhaul.runtime.errors import StoreError, ThrottledError, TransientStoreError
 from blockhaul.runtime.machine import has_rdma_device
 from blockhaul.stores.rdma import Rdma
@@ -43,7 +44,7 @@ class Candidates:
 
 
 class Choice:
-    """A refusal holds for good. After a failure, RDMA rests, for twice as long each time."""
+    """A refusal holds for good. After a failure, RDMA rests, for about twice as long each time."""
 
     def __init__(self, candidates: Candidates, rdma: Rdma, what: str) -> None:
         self._candidates = candidates
@@ -53,7 +54,7 @@ class Choice:
         self._probing = threading.Lock()
         self._chosen: Transport | None = None
         self._reasons = ""
-        self._rest = 0.0
+        self._rests: Iterator[float] | None = None  # since the first failure in a row
         self._next_probe = 0.0
         self._busy_since: float | None = None
 
@@ -62,7 +63,7 @@ class Choice:
         if chosen := self._chosen:
             return chosen
         # Others wait for the first probe. A later one may well time out, so they go on without.
-        if self._probing.acquire(blocking=self._is_required or not self._rest):
+        if self._probing.acquire(blocking=self._is_required or self._rests is None):
             try:
                 if self._chosen is None and time.monotonic() >= self._next_probe:
                     self._choose(probe)
@@ -74,7 +75,7 @@ class Choice:
         return None
 
     def worked(self) -> None:
-        self._rest, self._busy_since = 0.0, None
+        self._rests = self._busy_since = None
 
     def is_only_busy(self, error: Exception) -> bool:
         """Whether to retry by RDMA. A SlowDown that lasts may be a limit that HTTP is free of."""
@@ -118,8 +119,8 @@ class Choice:
 
     def _start_rest(self) -> None:
         if not self._is_required:  # there the retries do the waiting
-            self._rest = min(2 * self._rest, _LONGEST_REST) or FIRST_REST
-            self._next_probe = time.monotonic() + self._rest
+            rests = self._rests = self._rests or pauses(FIRST_REST, _LONGEST_REST)
+            self._next_probe = time.monotonic() + next(rests)
 
     def _missing(self) -> StoreError:
         cause = f"{self._what} cannot go by RDMA ({self._reasons})"

@@ -18,7 +18,14 @@ from botocore.loaders import create_loader
 from botocore.parsers import ResponseParserError
 from botocore.session import Session
 
-from blockhaul.runtime.backoff import pauses
+from blockhaul.runtime.backoff import (
+    FAULT_PATIENCE,
+    FIRST_CONTACT_PATIENCE,
+    FIRST_PAUSE,
+    LONGEST_PAUSE,
+    THROTTLING_PATIENCE,
+    pauses,
+)
 from blockhaul.runtime.buffers import KIB
 from blockhaul.runtime.errors import CancelledError, UsageError, VolumeError
 from blockhaul.volumes.ebs.refusals import (
@@ -33,13 +40,7 @@ from blockhaul.volumes.ebs.refusals import (
 BLOCK = 512 * KIB
 IN_FLIGHT = 64
 
-# In seconds.
-FIRST_PAUSE = 0.1
-LONGEST_PAUSE = 20.0
-QUIET = 5.0  # a fault that passes sooner is not worth a warning
-FAULT_PATIENCE = 300.0
-THROTTLING_PATIENCE = 900.0
-FIRST_CONTACT_PATIENCE = 5.0  # that is more often a wrong address than an outage
+QUIET = 5.0  # seconds; a fault that passes sooner is not worth a warning
 
 Reply = dict[str, Any]
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
+from blockhaul.runtime.backoff import pauses
 from blockhaul.runtime.buffers import GIB
 from blockhaul.runtime.errors import VolumeError
 from blockhaul.volumes.ebs.client import Caller, Reply
@@ -89,15 +90,14 @@ def check_may_describe(caller: Caller, subject: str) -> None:
 
 
 def wait_until_completed(caller: Caller, snapshot_id: str) -> None:
-    deadline, pause = time.monotonic() + PENDING_PATIENCE, FIRST_POLL
+    deadline, pause = time.monotonic() + PENDING_PATIENCE, pauses(FIRST_POLL, LONGEST_POLL)
     while (snapshot := describe(caller, snapshot_id, is_new=True)).state == "pending":
         if time.monotonic() >= deadline:
             raise VolumeError(
                 f"EBS snapshot {snapshot_id} is still pending after "
                 f"{PENDING_PATIENCE / 3600:.0f} h; watch it with `aws ec2 describe-snapshots`"
             )
-        caller.sleep(pause)
-        pause = min(2 * pause, LONGEST_POLL)
+        caller.sleep(next(pause))
     snapshot.check_usable()
 
 

@@ -8,11 +8,12 @@ import hashlib
 import threading
 from array import array
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 from blockhaul.runtime.buffers import GIB, fill_zeros
 from blockhaul.runtime.errors import VolumeError
 from blockhaul.runtime.lru import Lru
+from blockhaul.runtime.pool import Threads
 from blockhaul.volumes.base import Extent, Volume
 from blockhaul.volumes.ebs.client import BLOCK, IN_FLIGHT, Caller, Reply
 from blockhaul.volumes.ebs.listing import Entries, Listing
@@ -76,13 +77,13 @@ class SnapshotVolume(Volume):
         self._turn = threading.RLock()  # to list
         self._written = Listing(self._list_written, self._turn)
         self._changes: _Changes | None = None
-        self._threads = ThreadPoolExecutor(IN_FLIGHT, "blockhaul-ebs")
+        self._threads = Threads(IN_FLIGHT, "ebs")
         self._lock = threading.Lock()
         self._partly_read: Lru[int, Future[bytes | None]] = Lru(_KEPT_BLOCKS)
 
     def close(self) -> None:
         self._caller.close()
-        self._threads.shutdown(cancel_futures=True)
+        self._threads.close(drop_waiting=True)
 
     def data_size(self) -> int:
         return self._data_size

@@ -3,11 +3,11 @@
 import contextlib
 import os
 import struct
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from blockhaul.runtime.buffers import GIB, KIB, MIB
 from blockhaul.runtime.errors import BlockhaulError, UsageError, VolumeError
+from blockhaul.runtime.repeating import repeating
 from blockhaul.runtime.text import path_text
 from blockhaul.volumes.file import explained
 
@@ -72,23 +72,17 @@ class Watchdog:
             self.reason = self.reason or self._scratch.shortage(self._used())
         return self.reason
 
-    @contextlib.contextmanager
-    def watch(self, let_go: Callable[[], None]) -> Iterator[None]:
-        def run() -> None:
-            while not stopped.wait(_POLL):
-                if self.look():
-                    with contextlib.suppress(BlockhaulError):  # then it is tried again
-                        return let_go()
-            return None
+    def watch(self, let_go: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+        has_let_go = False
 
-        stopped = threading.Event()
-        thread = threading.Thread(target=run, name="scratch", daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            stopped.set()
-            thread.join()
+        def look() -> None:
+            nonlocal has_let_go
+            if not has_let_go and self.look():
+                with contextlib.suppress(BlockhaulError):  # then it is tried again
+                    let_go()
+                    has_let_go = True
+
+        return repeating("scratch", look, lambda: _POLL)
 
 
 def write_empty_qcow2(fd: int, size: int) -> int:

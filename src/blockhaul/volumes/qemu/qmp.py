@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from blockhaul.runtime.backoff import pauses
 from blockhaul.runtime.errors import VolumeError
 from blockhaul.runtime.text import path_text
 
@@ -89,12 +90,11 @@ class Qmp:
         self.call("transaction", {"actions": [{"type": k, "data": data} for k, data in actions]})
 
     def until(self, what: str, is_done: Callable[[], bool]) -> None:
-        deadline, pause = time.monotonic() + COMMAND_TIMEOUT, 0.001
+        deadline, pause = time.monotonic() + COMMAND_TIMEOUT, pauses(0.001, _POLL)
         while not is_done():
             if time.monotonic() > deadline:
                 raise VolumeError(f"QEMU did not {what} in time; check the VM's storage")
-            time.sleep(pause)
-            pause = min(2 * pause, _POLL)
+            time.sleep(next(pause))
 
     def _next(self, timeout: float) -> Json | None:
         self._socket.settimeout(timeout)

@@ -2,7 +2,8 @@
 
 Reads and writes have Ceph's own time-out. Watches, locks and connecting ignore it, so all such
 calls are made in order on one thread, which the caller can stop waiting for. Closing comes last
-on that thread, so no handle is freed under a call that is still running.
+on that thread, so no handle is freed under a call that is still running. It is a daemon, unlike
+those of `runtime.pool`, since a call that never ends must not keep the process alive.
 """
 
 import contextlib

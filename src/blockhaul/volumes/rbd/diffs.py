@@ -8,8 +8,7 @@ and wherever they are known to be wrong, more are picked.
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from blockhaul.runtime.job import Job
-from blockhaul.runtime.pool import Pool
+from blockhaul.runtime.pool import Threads
 from blockhaul.volumes.rbd.image import FAST_DIFF, HEAD, MIGRATING, Image, Run, Snapshot
 from blockhaul.volumes.rbd.spans import Span, union, within
 
@@ -89,7 +88,7 @@ class Differ:
         if not self._has_maps:
             return False
         ids = {self._image.snapshot_id, *(each.id for each in self.snapshots)}
-        with Pool(Job(), _THREADS, "diff") as pool:
+        with Threads(_THREADS, "diff") as pool:
             answers = pool.map(lambda each: self._image.ask_header("get_flags", each), sorted(ids))
             flagged = [
                 each for each, flags in zip(sorted(ids), answers, strict=True) if any(flags or b"")
@@ -127,6 +126,6 @@ class Differ:
             sets = union(((run.start, run.end) for run in runs), self._period)
             return [Run(*span, exists=True) for span in within(sets, *piece)]
 
-        with Pool(Job(), _THREADS, "diff") as pool:
+        with Threads(_THREADS, "diff") as pool:
             for runs in pool.map(ask, pieces):
                 yield from runs
