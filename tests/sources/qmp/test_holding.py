@@ -206,6 +206,25 @@ def external_snapshot(disk, **which):
 
 
 @slow
+def test_scratch_files_that_a_run_died_handing_over_are_closed(site, volume, monkeypatch):
+    disk, call = volume.disk, qmp.Qmp.call
+    disk.qemu.call("cont")  # some releases close nothing while the guest is paused
+    disk.qemu.call("add-fd", {"opaque": "the user's"}, [sys.__stderr__.fileno()])
+
+    def die_before_taking_it_back(self, command, *arguments, **more):
+        if command == "remove-fd":
+            monkeypatch.setattr(qmp.Qmp, "call", call)
+            raise VolumeError("killed")
+        return call(self, command, *arguments, **more)
+
+    monkeypatch.setattr(qmp.Qmp, "call", die_before_taking_it_back)
+    with pytest.raises(VolumeError, match="killed"):
+        site.backup(volume)
+    held = [fd.get("opaque") for each in disk.qemu.call("query-fdsets") for fd in each["fds"]]
+    assert held == ["the user's"]
+
+
+@slow
 def test_qemu_refuses_an_external_snapshot_during_a_backup(site, start):
     drive = ["-drive", "file=image,format=qcow2,if=none,id=drive0"]
     disk = start(arguments=[*drive, "-device", "virtio-blk-pci,drive=drive0,id=vda"])

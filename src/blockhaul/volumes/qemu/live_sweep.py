@@ -37,6 +37,10 @@ def sweep(qmp: Qmp, ended: str | None = None) -> None:
     left = [node for node in nodes(qmp) if is_dead(node, "filter") or is_dead(node, "view")]
     while (rest := [node for node in left if not _delete(qmp, node)]) != left:
         left = rest
+    with contextlib.suppress(RefusedError):  # qemu-storage-daemon takes no descriptors
+        for passed in qmp.call("query-fdsets"):
+            if any(is_dead(each.get("opaque", ""), "file") for each in passed["fds"]):
+                qmp.call("remove-fd", {"fdset-id": passed["fdset-id"]})
     stop_server_if_idle(qmp)
 
 

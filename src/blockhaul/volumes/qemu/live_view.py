@@ -15,8 +15,9 @@ import tempfile
 from collections.abc import Iterator, Sequence
 
 from blockhaul.volumes.file import explained
+from blockhaul.volumes.qemu.empty_qcow2 import write_empty_qcow2
 from blockhaul.volumes.qemu.live_graph import Device, Disk, devices, run_of
-from blockhaul.volumes.qemu.live_scratch import Scratch, write_empty_qcow2
+from blockhaul.volumes.qemu.live_scratch import Scratch
 from blockhaul.volumes.qemu.qmp import Json, Qmp, RefusedError
 
 
@@ -31,7 +32,7 @@ def hold(
         taken = write_empty_qcow2(file, disk.size)
         if device:
             os.ftruncate(file, taken + scratch.limit)
-    with _passed(qmp, file) as filename:
+    with _passed(qmp, run, file) as filename:
         storage: Json = {"driver": "file", "filename": filename, "locking": "off"}
         if device:
             storage = {"driver": "raw", "size": taken + scratch.limit, "file": storage}
@@ -65,7 +66,7 @@ def _pin(qmp: Qmp, run: str, top: str, disk: Disk, scratch: Scratch) -> None:
         with explained(f"write to {scratch.label}"):
             file = stack.enter_context(tempfile.TemporaryFile(dir=scratch.directory)).fileno()
             write_empty_qcow2(file, disk.size)
-        filename = stack.enter_context(_passed(qmp, file))
+        filename = stack.enter_context(_passed(qmp, run, file))
         storage = {"driver": "file", "filename": filename, "locking": "off"}
         options = {"node-name": f"{run}-pin", "backing": top, "file": storage}
         qmp.call("blockdev-add", {"driver": "qcow2", **options})
@@ -84,10 +85,10 @@ def _sole_user(qmp: Qmp, disk: Disk) -> Device | None:
 
 
 @contextlib.contextmanager
-def _passed(qmp: Qmp, file: int) -> Iterator[str]:
+def _passed(qmp: Qmp, run: str, file: int) -> Iterator[str]:
     """A name under which QEMU can open a file of ours, whoever it runs as."""
     try:
-        number = qmp.call("add-fd", fds=[file])["fdset-id"]
+        number = qmp.call("add-fd", {"opaque": f"{run}-file"}, [file])["fdset-id"]
     except RefusedError as error:
         if not error.is_unknown_command:  # as it is to qemu-storage-daemon
             raise
