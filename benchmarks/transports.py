@@ -47,7 +47,7 @@ def server_cpu(metrics: str | None) -> float | None:
         return None
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(metrics) as page:
         families = text_string_to_metric_families(page.read().decode())
-    wanted = "blockhaul_gateway_process_cpu_seconds_total"
+    wanted = "process_cpu_seconds_total"
     return sum(s.value for family in families for s in family.samples if s.name == wanted) or None
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from blockhaul.cli import profile_file
 from blockhaul.cli.arguments import parse
 from blockhaul.cli.profiles import profiled
 from tests.cli.harness import CONTENT, REPO, flip_a_bit, spawn
@@ -236,9 +235,9 @@ def test_a_file_that_others_can_change_may_hold_no_command(run, place):
 
 
 def test_the_file_is_looked_for_in_order(bare, monkeypatch):
-    monkeypatch.setattr(profile_file, "SYSTEM_FILE", os.path.abspath("system.toml"))
+    monkeypatch.setattr("blockhaul.runtime.settings_file.SYSTEM_FOLDER", os.path.abspath("etc"))
     assert bare("run", "p").failed(2, "give --config")
-    for path in ("system.toml", f"{os.environ['XDG_CONFIG_HOME']}/blockhaul/profiles.toml"):
+    for path in ("etc/profiles.toml", f"{os.environ['XDG_CONFIG_HOME']}/blockhaul/profiles.toml"):
         write('sources = "disk"', path)
         assert settings(config=None).config == os.path.abspath(path)
     write('sources = "disk"', "named.toml")

@@ -30,7 +30,7 @@ BAD_INPUT = [
     ("export db --nvme ./socket --restore-to out", 2, "not a socket"),
     ("export db --nbd 127.0.0.1:99999 --restore-to out", 2, "65535"),
     ("export db --nbd 0 --tls-certificates absent --restore-to out", 2, "ca-cert.pem"),
-    ("export db --nbd ./disk --restore-to out", 1, "already in use"),
+    ("export db --nbd ./disk --restore-to out", 2, "already in use"),
     ("export db --nbd 0 --allow everyone", 2, "cannot allow"),
     ("export db --nbd 0 --max-connections 0", 2, "above 0"),
     ("export db --nbd 0 --cache-size 0", 2, "8 MiB"),

@@ -170,4 +170,4 @@ def test_the_log_has_a_line_for_each_request_and_no_secret(gateway, key):
 
 def test_metrics_are_not_on_the_tenants_port(gateway):
     assert gateway.send("GET", "/metrics").outcome == "AccessDenied"
-    assert [gateway.send("GET", path).status for path in ("/-/live", "/-/ready")] == [200, 200]
+    assert [gateway.send("GET", path).status for path in ("/healthz", "/readyz")] == [200, 200]

@@ -14,8 +14,8 @@ import pytest
 
 from blockhaul import Repository
 from blockhaul.cli.main import main
-from blockhaul.gateway.setup import open_backend
-from blockhaul.gateway.threads import REQUEST_THREADS
+from blockhaul.gateway.opening import open_backend
+from blockhaul.gateway.worker import REQUEST_THREADS
 from blockhaul.runtime.buffers import MIB
 from blockhaul.runtime.errors import ObjectExistsError, TransientStoreError
 from tests.gateway import wire
@@ -98,7 +98,7 @@ def test_a_drain_lets_an_upload_finish(tmp_path):
         with wire.connect(gateway) as idle, wire.begin_put(gateway, "alice/a", 2 * MIB) as client:
             client.sendall(bytes(MIB))
             gateway.process.terminate()
-            wait_until(lambda: gateway.ask_operator_port("/-/ready").status == 503)
+            wait_until(lambda: gateway.ask_operator_port("/readyz").status == 503)
             assert wire.bytes_until_closed(idle) == 0
             client.sendall(bytes(MIB))
             assert wire.reply_on(client).status == 200
@@ -152,10 +152,10 @@ def test_an_empty_mount_point_is_an_outage_and_not_an_empty_store(tmp_path):
             reply = gateway.request(method, target, b"")
             assert reply.outcome == "ServiceUnavailable"
             assert os.fsencode(tmp_path) not in reply.body
-        assert gateway.send("GET", "/-/ready").status == 503
+        assert gateway.send("GET", "/readyz").status == 503
         (tmp_path / "away").replace(gateway.store)
         assert gateway.request("GET", "/backups/a").body == b"x"
-        wait_until(lambda: gateway.send("GET", "/-/ready").status == 200)
+        wait_until(lambda: gateway.send("GET", "/readyz").status == 200)
 
 
 def test_a_listing_that_the_directory_left_midway_does_not_pass_for_whole(tmp_path):

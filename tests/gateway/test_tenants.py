@@ -6,7 +6,7 @@ import pytest
 
 from blockhaul import UsageError
 from blockhaul.gateway.tenants import Tenant, read_tenants
-from blockhaul.gateway.watched import Watched
+from blockhaul.runtime.watched import Watched
 
 SECRET = "0123456789abcdef"
 GOOD = f"""
@@ -65,7 +65,7 @@ def test_a_mistake_is_named_and_the_secret_is_not(path, text, message):
 def test_a_secret_file_is_watched_too_and_a_change_counts_once_it_has_settled(path):
     path.write_text(GOOD.replace("secret-key", "secret-key-file").replace(SECRET, "a.secret"))
     (source := path.with_name("a.secret")).write_text(f"{SECRET}\r\n")
-    watched = Watched(functools.partial(read_tenants, path))
+    watched = Watched("the tenants", functools.partial(read_tenants, path))
     source.write_text("a-longer-new-secret-key")
     assert [watched.refresh(force=False) for _ in range(3)] == [False, True, False]
     source.unlink()

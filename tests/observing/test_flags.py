@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from blockhaul.cli.observing import parse_address
+from blockhaul.runtime.addresses import parse_host_and_port
 from tests.cli.harness import CONTENT, REPO, command, spawn
 from tests.observing.reading import Exposed, read_trace
 
@@ -75,8 +75,10 @@ def test_a_port_in_use_is_refused(cli):
 
 
 def test_only_loopback_is_served_unless_a_host_is_given():
-    assert parse_address("9877") == parse_address(":9877") == ("127.0.0.1", 9877)
-    assert parse_address("[::1]:9877") == ("::1", 9877)
+    assert (
+        parse_host_and_port("9877", "") == parse_host_and_port(":9877", "") == ("127.0.0.1", 9877)
+    )
+    assert parse_host_and_port("[::1]:9877", "") == ("::1", 9877)
 
 
 def test_a_trace_has_threads_stages_requests_and_counters_and_no_secret(cli):

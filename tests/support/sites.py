@@ -64,10 +64,10 @@ def connected_sites(client, inventories, ca_file=None):
     ready = Future()
 
     async def join(session, tasks, inventory, token):
-        link = HubLink(session, [client.url], new_credential(), Timing(), print)
+        link = HubLink(session, [client.url], new_credential(), Timing())
         await link.enrol(token, inventory.host)
         engine = _SteeredEngine(_SteadyMachine(inventory), SMOOTH, Ledger(), "")
-        spoke = Spoke(link, engine, Journal(), Timing(), lambda message: None)
+        spoke = Spoke(link, engine, Journal(), Timing())
         tasks.append(asyncio.create_task(spoke.run()))
         await spoke.connected()
 

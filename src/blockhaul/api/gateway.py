@@ -16,11 +16,10 @@ def serve_gateway(
     settings: GatewaySettings,
     *,
     on_ready: Callable[["Endpoints"], None] = lambda endpoints: None,
-    say: Callable[[str], None] = lambda message: None,
 ) -> None:
     """Serve until SIGTERM or SIGINT, and drain. Call it in the main thread, before others start.
 
-    `on_ready` is given the URLs `s3` and `metrics`. `say` is given warnings and news of reloads.
+    `on_ready` is given the URLs `s3` and `metrics`. Warnings go to `logging`.
     """
     try:
         from blockhaul.gateway.processes import serve
@@ -28,4 +27,4 @@ def serve_gateway(
         raise UsageError(
             f"the gateway needs {error.name}; run `pip install 'blockhaul[gateway]'`"
         ) from None
-    serve(settings, on_ready, say)
+    serve(settings, on_ready)

@@ -5,10 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from blockhaul.runtime.errors import BlockhaulError
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+from blockhaul.runtime.text import printable
 
 
 def say(message: str) -> None:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn, Self
 
 from blockhaul.api import Meter, Observer, Progress
-from blockhaul.cli.output import printable, say
+from blockhaul.cli.output import say
+from blockhaul.runtime.text import printable
 from blockhaul.runtime.units import duration_text, size_text
 
 if TYPE_CHECKING:

@@ -15,17 +15,19 @@ import urllib.request
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
-from urllib.parse import quote, urlencode, urlsplit
+from urllib.parse import quote, urlencode
 
 import msgspec
 
 from blockhaul.fleet import records as r
+from blockhaul.fleet.address import checked_url
 from blockhaul.fleet.protocol import Refusal
-from blockhaul.fleet.routes import DEFAULT_PORT, PREFIX, ROUTES, Listing, Route
+from blockhaul.fleet.routes import PREFIX, ROUTES, Listing, Route
 from blockhaul.runtime.backoff import pauses
 from blockhaul.runtime.errors import BlockhaulError, UsageError
 from blockhaul.runtime.settings_file import shaped
 from blockhaul.runtime.text import path_text
+from blockhaul.runtime.tls import trusting
 
 _ROUTES = {route.name: route for route in ROUTES}
 _MOST_REPLY_BYTES = 256 << 20
@@ -60,14 +62,14 @@ class HubClient:
         ca_file: str | os.PathLike[str] | None = None,
         timeout: float = 60,
     ) -> None:
-        self.url = _checked_url(url)
+        self.url = checked_url(url)
         if not re.fullmatch(r"[!-~]{1,1024}", token):
             raise UsageError("the token is not one word of plain letters; copy it again")
         self._token, self._timeout = token, timeout
         self._opener = urllib.request.OpenerDirector()
         if self.url.startswith("https:"):
             self._opener.add_handler(urllib.request.ProxyHandler())
-            self._opener.add_handler(urllib.request.HTTPSHandler(context=_trusting(ca_file)))
+            self._opener.add_handler(urllib.request.HTTPSHandler(context=trusting(ca_file)))
             self._opener.add_handler(urllib.request.UnknownHandler())
         elif ca_file is None:
             self._opener.add_handler(urllib.request.HTTPHandler())
@@ -187,29 +189,3 @@ def _checked(request: r.Request) -> dict[str, Any]:
         raise UsageError("an argument is not UTF-8 text; type it again") from None
     shaped(fields, type(request))
     return fields
-
-
-def _checked_url(url: str) -> str:
-    """The address is not repeated, since a token may have been put in its place."""
-    try:
-        parts = urlsplit(url := url.strip())
-        is_plain = re.fullmatch(r"[!-~]+", url) and not re.search("[@?]", url)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and is_plain:
-            parts.hostname.encode("idna")
-            return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/')}"
-    except ValueError:
-        pass
-    raise UsageError(
-        f"the hub's address must look like https://hub.example.com:{DEFAULT_PORT}, "
-        "with no user, password or token in it"
-    )
-
-
-def _trusting(ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext:
-    try:
-        return ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        problem = "it is not PEM" if isinstance(error, ssl.SSLError) else error.strerror
-        raise UsageError(
-            f"cannot use the CA file {path_text(ca_file or '')}: {problem}; check the path"
-        ) from None

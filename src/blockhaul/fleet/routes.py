@@ -13,7 +13,6 @@ from blockhaul.fleet import records as r
 from blockhaul.fleet.protocol import Kind, Name, Text
 
 PREFIX = "/api/v1"
-DEFAULT_PORT = 8420
 
 
 class Listing(r.Request, frozen=True):

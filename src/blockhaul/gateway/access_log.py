@@ -8,9 +8,9 @@ from collections import deque
 from datetime import UTC, datetime
 
 from blockhaul.gateway.call import Call
-from blockhaul.gateway.settings import File
 from blockhaul.runtime.errors import UsageError
 from blockhaul.runtime.text import path_text
+from blockhaul.runtime.watched import File
 
 _MOST_PENDING = 20_000
 _LONGEST_KEY = 256  # escaped, a line still reaches a pipe in one piece

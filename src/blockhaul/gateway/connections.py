@@ -16,6 +16,7 @@ from aiohttp import web
 
 from blockhaul.gateway import tls
 from blockhaul.runtime.buffers import KIB
+from blockhaul.runtime.watched import Watched
 
 _Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 _Connection = web.RequestHandler
@@ -66,7 +67,7 @@ class Connections(web.Server):
         self._idle_since.pop(handler, None)
 
     async def accept(
-        self, listener: socket.socket, context: Callable[[], ssl.SSLContext | None] = lambda: None
+        self, listener: socket.socket, certificate: Watched[ssl.SSLContext] | None = None
     ) -> None:
         while True:
             while self.count >= self._limit and not self._make_way():
@@ -76,7 +77,9 @@ class Connections(web.Server):
             except OSError:  # the client has left, or descriptors have run out
                 await asyncio.sleep(_TICK)
                 continue
-            task = asyncio.create_task(self._connect(client, context()))
+            task = asyncio.create_task(
+                self._connect(client, certificate.value if certificate else None)
+            )
             self._handshakes[task] = time.monotonic()
             task.add_done_callback(self._handshakes.pop)
 

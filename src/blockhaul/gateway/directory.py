@@ -9,7 +9,6 @@ from pathlib import Path
 
 from blockhaul.gateway.backend import Backend, Download, Found, Upload
 from blockhaul.gateway.refusals import S3Error
-from blockhaul.gateway.settings import File
 from blockhaul.gateway.targets import Range, fault_of
 from blockhaul.runtime.buffers import MIB
 from blockhaul.runtime.diskio import DiskFile, sync_directory
@@ -22,6 +21,7 @@ from blockhaul.runtime.errors import (
 )
 from blockhaul.runtime.newfile import NewFile
 from blockhaul.runtime.text import path_text
+from blockhaul.runtime.watched import File
 from blockhaul.stores.directory import DirectoryStore
 
 # A repository has a directory in each of these for each snapshot or prune. It goes with its files.

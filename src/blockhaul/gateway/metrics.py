@@ -12,7 +12,7 @@ from prometheus_client import (
     ProcessCollector,
     generate_latest,
 )
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 
 from blockhaul.gateway.call import Call
@@ -30,10 +30,11 @@ class _Families:
 
 
 class Metrics:
-    def __init__(self, process: int) -> None:
+    def __init__(self, process: int, lines_lost: Callable[[], int]) -> None:
+        self._lines_lost = lines_lost
         self._process = str(process)
         self._registry = registry = CollectorRegistry()
-        ProcessCollector(_PREFIX.rstrip("_"), registry=registry)  # CPU time, memory and files
+        ProcessCollector(registry=registry)  # CPU time, memory and files
         self._requests = Counter(
             _PREFIX + "requests",
             "Requests, by their S3 error code or OK",
@@ -47,7 +48,7 @@ class Metrics:
             registry=registry,
         )
         self._seconds = Histogram(
-            _PREFIX + "request_seconds",
+            _PREFIX + "request_duration_seconds",
             "From a request's headers to the end of its reply",
             ("operation",),
             registry=registry,
@@ -84,7 +85,10 @@ class Metrics:
         return generate_latest(_Families([*families.values(), limit, use]))
 
     def _own(self) -> Iterator[Metric]:
-        for family in self._registry.collect():
+        lost = CounterMetricFamily(
+            _PREFIX + "log_lines_lost", "Of the access log", self._lines_lost()
+        )
+        for family in (*self._registry.collect(), lost):
             family.samples = [
                 sample._replace(labels={**sample.labels, "process": self._process})
                 for sample in family.samples

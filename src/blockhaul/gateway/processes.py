@@ -1,6 +1,7 @@
 """Running a gateway. With several processes, this one only starts them, and again if one dies."""
 
 import contextlib
+import logging
 import os
 import signal
 import threading
@@ -16,6 +17,7 @@ from blockhaul.runtime.errors import BlockhaulError, UsageError
 _READY = b"\0"
 _AWAITED = {*SIGNALS, signal.SIGCHLD}
 _SECONDS_BEFORE_A_RESTART = 0.5
+_log = logging.getLogger(__name__)
 
 
 class Endpoints(NamedTuple):
@@ -23,13 +25,11 @@ class Endpoints(NamedTuple):
     metrics: str | None
 
 
-def serve(
-    settings: GatewaySettings, on_ready: Callable[[Endpoints], None], say: Callable[[str], None]
-) -> None:
+def serve(settings: GatewaySettings, on_ready: Callable[[Endpoints], None]) -> None:
     if threading.current_thread() is not threading.main_thread():
         raise UsageError("a gateway takes signals, so run it in the main thread")
     with contextlib.ExitStack() as stack:
-        setup = Setup(settings, say, stack)
+        setup = Setup(settings, stack)
         endpoints = Endpoints(setup.endpoint, setup.metrics_endpoint)
         for number in SIGNALS:
             stack.callback(signal.signal, number, signal.getsignal(number))
@@ -80,10 +80,9 @@ class _Children:
             os.waitpid(pid, 0)
 
     def _restart(self, process: int, status: int) -> None:
-        setup = self._setup
-        setup.say(f"warning: process {process} ended with status {status}, and is started again")
+        _log.warning("process %d ended with status %d, and is started again", process, status)
         time.sleep(_SECONDS_BEFORE_A_RESTART)
-        for watched in (setup.tenants, setup.tls):  # else revoked keys would work again
+        for watched in self._setup.watched:  # else revoked keys would work again
             try:
                 watched.refresh(force=True)
             except UsageError as error:
@@ -98,7 +97,7 @@ class _Children:
             status = 0
         except Exception as error:
             if not _tell(to_parent, str(error).encode(errors="replace")):  # it had been serving
-                self._setup.say(f"warning: process {process} failed: {error!r}")
+                _log.warning("process %d failed: %r", process, error)
         finally:
             os._exit(status)
 

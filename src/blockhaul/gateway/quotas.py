@@ -15,10 +15,10 @@ from blockhaul.gateway.backend import Backend
 from blockhaul.gateway.ledger import Ledger
 from blockhaul.gateway.refusals import S3Error
 from blockhaul.gateway.tenants import Tenant, Tenants
-from blockhaul.gateway.watched import Watched
 from blockhaul.runtime.buffers import KIB, MIB
 from blockhaul.runtime.errors import BlockhaulError
 from blockhaul.runtime.units import size_text
+from blockhaul.runtime.watched import Watched
 
 _USED, _COUNTED_AT, _COUNT_TOOK, _COUNTER = range(4)
 _LEAST_WEIGHT = 4 * KIB  # an empty object still takes an inode

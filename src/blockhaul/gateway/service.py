@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 
 from aiohttp import web
@@ -10,24 +11,26 @@ from blockhaul.gateway.admission import Admission
 from blockhaul.gateway.call import Call
 from blockhaul.gateway.metrics import Metrics
 from blockhaul.gateway.objects import Objects
+from blockhaul.gateway.opening import open_backend
 from blockhaul.gateway.quotas import Quotas
 from blockhaul.gateway.refusals import S3Error, refusal_for
 from blockhaul.gateway.remote_memory import RemoteMemory
 from blockhaul.gateway.routes import Routes
-from blockhaul.gateway.setup import Setup, open_backend
+from blockhaul.gateway.setup import Setup
 from blockhaul.gateway.siblings import OWN_METRICS, Siblings
 from blockhaul.gateway.signatures import authenticate
 from blockhaul.gateway.targets import Target
-from blockhaul.gateway.threads import aside
 from blockhaul.rdma.errors import RequestError
 from blockhaul.rdma.server import RdmaServer
 from blockhaul.rdma.wire import CANCEL_PATH, READY_PATH
 from blockhaul.runtime.errors import BlockhaulError, ObjectExistsError, ObjectMissingError
+from blockhaul.runtime.probes import LIVE, READY, Probes
+from blockhaul.runtime.threads import in_thread
 
-_LIVE, _READY = "/-/live", "/-/ready"
 _CHECK_LASTS = 1.0
 _LONGEST_CHECK = 3.0
 _SECONDS_BETWEEN_WARNINGS = 1.0
+_log = logging.getLogger(__name__)
 
 
 class Service:
@@ -47,19 +50,19 @@ class Service:
         self._check: asyncio.Task[bool] | None = None
         self._checked_at = self._warned_at = 0.0
         self.is_draining = False
-        self.metrics = Metrics(process)
+        self.probes = Probes(self._why_not_ready, self._metrics_page)
+        self.metrics = Metrics(process, lambda: setup.access_log.lines_lost)
         for name, meaning, read in (
             ("buffer_bytes", "Buffers in use", lambda: admission.bytes_lent),
             ("buffer_limit_bytes", "The buffers that there are", lambda: admission.capacity),
             ("waiting_requests", "Requests that wait for their turn", lambda: admission.waiting),
             ("files_current", "0 if a changed file was refused", setup.files_are_current),
-            ("log_lines_lost", "Of the access log", lambda: setup.access_log.lines_lost),
         ):
             self.metrics.gauge(name, meaning, read)
 
     async def for_tenants(self, request: web.BaseRequest) -> web.StreamResponse:
-        if request.raw_path in (_LIVE, _READY):
-            return await self.for_operators(request)
+        if request.raw_path in (LIVE, READY):
+            return await self.probes.answer(request)
         return await self._serve(request, is_from_a_sibling=False)
 
     async def _serve(self, request: web.BaseRequest, is_from_a_sibling: bool) -> web.StreamResponse:
@@ -74,22 +77,16 @@ class Service:
         self._setup.access_log.note(call)
         return call.response
 
-    async def for_operators(self, request: web.BaseRequest) -> web.StreamResponse:
-        if request.path == _LIVE:
-            return web.Response(text="live\n")
-        if request.path == _READY:
-            if self.is_draining:
-                return web.Response(status=503, text="draining\n")
-            if not await self._store_is_there():
-                return web.Response(status=503, text="the store does not answer\n")
-            return web.Response(text="ready\n")
-        if request.path != "/metrics":
-            return web.Response(status=404, text=f"ask for /metrics, {_LIVE} or {_READY}\n")
+    async def _why_not_ready(self) -> str | None:
+        if self.is_draining:
+            return "draining"
+        return None if await self._store_is_there() else "the store does not answer"
+
+    async def _metrics_page(self) -> bytes:
         others = await self._siblings.metrics()
         tenants = self._setup.tenants.value.by_access_key.values()
         quotas = [(t.name, t.quota, self._quotas.used(t)) for t in tenants if t.quota is not None]
-        page = await aside(lambda: self.metrics.page(others, quotas))
-        return web.Response(body=page, headers={"content-type": "text/plain; version=0.0.4"})
+        return await in_thread(lambda: self.metrics.page(others, quotas))
 
     async def for_siblings(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.raw_path == OWN_METRICS:
@@ -148,4 +145,4 @@ class Service:
     def _warn(self, message: str) -> None:
         if (now := time.monotonic()) > self._warned_at + _SECONDS_BETWEEN_WARNINGS:
             self._warned_at = now
-            self._setup.say(f"warning: {message}")
+            _log.warning("%s", message)

@@ -1,17 +1,15 @@
 """How a gateway is run. Importing this loads no server."""
 
 import math
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from blockhaul.runtime.addresses import HostAndPort
 from blockhaul.runtime.buffers import MIB
 from blockhaul.runtime.errors import UsageError
+from blockhaul.runtime.watched import File
 from blockhaul.stores.base import MAX_GET_SIZE
-
-Address = tuple[str, int]
-File = str | os.PathLike[str]
 
 _LONGEST_WAIT = 10.0
 
@@ -22,12 +20,12 @@ class GatewaySettings:
 
     store: File
     tenants: File
-    listen: Address = ("127.0.0.1", 9000)
+    listen: HostAndPort = ("127.0.0.1", 9000)
     bucket: str = "backups"
     tls_cert: File | None = None
     tls_key: File | None = None
     insecure: bool = False
-    metrics_listen: Address | None = None
+    metrics_listen: HostAndPort | None = None
     access_log: File | None = None
     processes: int = 1
     memory: int | None = None
@@ -45,6 +43,10 @@ class GatewaySettings:
             (
                 re.fullmatch(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]", self.bucket),
                 "--bucket takes 3 to 63 small letters, digits, dots and hyphens",
+            ),
+            (
+                self.bucket not in ("healthz", "readyz"),
+                "--bucket cannot have the name of a probe; choose another",
             ),
             (bool(self.tls_cert) == bool(self.tls_key), "give both --tls-cert and --tls-key"),
             (1 <= self.processes <= 256, "--processes takes from 1 to 256"),

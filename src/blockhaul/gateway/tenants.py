@@ -3,17 +3,17 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from blockhaul.gateway.settings import File
 from blockhaul.gateway.targets import fault_of
 from blockhaul.runtime.errors import UsageError
-from blockhaul.runtime.settings_file import Table, read_toml, shaped
+from blockhaul.runtime.settings_file import Table, read_toml, read_word, shaped
 from blockhaul.runtime.text import path_text
 from blockhaul.runtime.units import parse_rate, parse_size
+from blockhaul.runtime.watched import File, WillRead
 
 Role = Literal["append-only", "read", "maintain"]
 
@@ -64,7 +64,7 @@ class _File(Table, frozen=True):
     tenants: dict[str, Any]
 
 
-def read_tenants(path: File, will_read: Callable[[File], None] = lambda path: None) -> Tenants:
+def read_tenants(path: File, will_read: WillRead = lambda path: None) -> Tenants:
     """`will_read` is told of each file beforehand."""
     will_read(path)
     document, _ = read_toml(path, _MOST_MIB)
@@ -75,7 +75,7 @@ def read_tenants(path: File, will_read: Callable[[File], None] = lambda path: No
         raise UsageError(f"{path_text(path)}: {error}; correct that") from None
 
 
-def _tenant(name: str, table: object, path: Path, will_read: Callable[[File], None]) -> Tenant:
+def _tenant(name: str, table: object, path: Path, will_read: WillRead) -> Tenant:
     if not _WORD.fullmatch(name):
         raise UsageError(f"the name {name!r:.80} is not up to 128 letters, digits and . _ @ -")
     entry = shaped(table, _Entry, f"tenants.{name}")
@@ -95,7 +95,7 @@ def _tenant(name: str, table: object, path: Path, will_read: Callable[[File], No
     return Tenant(name, entry.access_key, secret, prefix and prefix + "/", role, quota, rate)
 
 
-def _secret(entry: _Entry, path: Path, will_read: Callable[[File], None]) -> str:
+def _secret(entry: _Entry, path: Path, will_read: WillRead) -> str:
     if (entry.secret_key is None) == (entry.secret_key_file is None):
         raise UsageError("give either secret-key or secret-key-file")
     secret = entry.secret_key or ""
@@ -103,11 +103,7 @@ def _secret(entry: _Entry, path: Path, will_read: Callable[[File], None]) -> str
         if not entry.secret_key_file.isprintable():
             raise UsageError("secret-key-file holds a control character")
         will_read(source := path.parent / os.path.expanduser(entry.secret_key_file))
-        try:
-            with open(source, "rb") as file:
-                secret = file.read(1024).decode("utf-8-sig", errors="replace").strip()
-        except OSError as error:
-            raise UsageError(f"cannot read {path_text(source)}: {error.strerror}") from None
+        secret = read_word(source, "secret key")
     if not _SECRET.fullmatch(secret):
         raise UsageError("the secret key is not 16 to 256 ASCII characters with no spaces")
     return secret

@@ -3,25 +3,29 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import signal
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import uvloop
 
 from blockhaul.gateway.connections import Connections
 from blockhaul.gateway.service import Service
 from blockhaul.gateway.setup import Setup
-from blockhaul.gateway.threads import aside, for_requests
 from blockhaul.rdma.server import RdmaServer
-from blockhaul.runtime.errors import UsageError
+from blockhaul.runtime.threads import in_thread
 from blockhaul.runtime.units import counted
+from blockhaul.runtime.watched import REFRESH_EVERY
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
+# A store that hangs takes them all, so what must go on has a thread of its own.
+REQUEST_THREADS = 64
 _OPERATORS_CONNECTIONS = 32
-_WATCH_INTERVAL = 0.5
 _LOG_INTERVAL = 0.2
 _SECONDS_TO_FLUSH = 2
+_log = logging.getLogger(__name__)
 
 
 def work(setup: Setup, process: int, on_ready: Callable[[], object], parent: int | None) -> None:
@@ -35,7 +39,7 @@ def work(setup: Setup, process: int, on_ready: Callable[[], object], parent: int
     )
     # Not `asyncio.run`, which would wait at its end for threads that a dead store holds.
     loop = uvloop.new_event_loop()
-    loop.set_default_executor(for_requests())
+    loop.set_default_executor(ThreadPoolExecutor(REQUEST_THREADS, "blockhaul-gateway"))
     try:
         if loop.run_until_complete(_Worker(setup, process).run(rdma, on_ready, parent)):
             rdma.close()
@@ -57,7 +61,7 @@ class _Worker:
         setup, settings, loop = self._setup, self._setup.settings, asyncio.get_running_loop()
         service, timeout = Service(setup, self._process, rdma), settings.client_timeout
         tenants = Connections(service.for_tenants, settings.max_connections, timeout)
-        operators = Connections(service.for_operators, _OPERATORS_CONNECTIONS, timeout)
+        operators = Connections(service.probes.answer, _OPERATORS_CONNECTIONS, timeout)
         siblings = Connections(service.for_siblings, settings.max_connections, timeout)
         service.metrics.gauge("connections", "Open connections", lambda: tenants.count)
         chores = [self._watch_files(), self._write_log()]
@@ -66,7 +70,7 @@ class _Worker:
             chores.append(operators.accept(setup.metrics_listener))
         if setup.private_listeners:
             chores.append(siblings.accept(setup.private_listeners[self._process]))
-        accepting = asyncio.create_task(tenants.accept(setup.listener, lambda: setup.tls.value))
+        accepting = asyncio.create_task(tenants.accept(setup.listener, setup.tls))
         tasks = [accepting, *map(asyncio.create_task, chores)]
         for number in SIGNALS:
             loop.add_signal_handler(number, self._on_signal, number)
@@ -89,7 +93,7 @@ class _Worker:
                 await tenants.drain()
                 await siblings.drain()
         if tenants.busy:
-            setup.say(f"warning: --drain-timeout cut off {counted(tenants.busy, 'request')}")
+            _log.warning("--drain-timeout cut off %s", counted(tenants.busy, "request"))
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
@@ -110,20 +114,14 @@ class _Worker:
             self._stop.set()
 
     async def _watch_files(self) -> None:
-        setup = self._setup
-        say = setup.say if self._process == 0 else lambda message: None
         while True:
             force, self._reload = self._reload, False
-            for what, watched in (("tenants", setup.tenants), ("certificate", setup.tls)):
-                try:
-                    if (
-                        await aside(functools.partial(watched.refresh, force=force))
-                        and watched.value
-                    ):
-                        say(f"read the {what} again")
-                except UsageError as error:
-                    say(f"warning: {error}. Until then, the gateway keeps what it had")
-            await asyncio.sleep(_WATCH_INTERVAL)
+            for each in self._setup.watched:
+                refresh = functools.partial(
+                    each.keep_current, force=force, quietly=self._process > 0
+                )
+                await in_thread(refresh)
+            await asyncio.sleep(REFRESH_EVERY)
 
     async def _write_log(self) -> None:
         while True:
@@ -132,4 +130,4 @@ class _Worker:
 
     async def _flush_log(self) -> None:
         if self._setup.access_log.has_pending:
-            await aside(self._setup.access_log.flush)
+            await in_thread(self._setup.access_log.flush)

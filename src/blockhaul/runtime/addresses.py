@@ -5,18 +5,21 @@ import errno
 import ipaddress
 import os
 import re
+import resource
 import socket
 import stat
 from collections.abc import Iterator, Sequence
 
-from blockhaul.runtime.errors import BlockhaulError, UsageError
+from blockhaul.runtime.errors import UsageError
 from blockhaul.runtime.text import path_text
 
-Address = str | tuple[str, int]
+HostAndPort = tuple[str, int]
+Address = str | HostAndPort
 """A unix socket's path, or a numeric host and a port."""
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
+BACKLOG = 4096
 _LONGEST_PATH = 107
 
 
@@ -29,12 +32,28 @@ def parse_address(text: str) -> Address:
         if len(os.fsencode(text)) > _LONGEST_PATH:
             raise UsageError(f"a socket's path has at most {_LONGEST_PATH} bytes; shorten it")
         return text
-    parts = re.fullmatch(r"(?:(?:\[([^]]+)\]|([^:[\]]*)):)?([0-9]{1,5})", text)
-    if not parts or int(parts[3]) > 65535:
+    if not (address := _host_and_port(text)):
         raise UsageError(
             f"cannot listen on {text!r:.80}; write HOST:PORT or [IPV6]:PORT, with a port up to "
             "65535, or ./PATH for a socket"
         )
+    return address
+
+
+def parse_host_and_port(text: str, option: str) -> HostAndPort:
+    """For what speaks HTTP, and so has no use for a socket's path."""
+    if not (address := _host_and_port(text)):
+        raise UsageError(
+            f"{option} takes [HOST:]PORT, such as 9877, 0.0.0.0:9877 or [::1]:9877, "
+            f"and not {text!r:.80}"
+        )
+    return address
+
+
+def _host_and_port(text: str) -> HostAndPort | None:
+    parts = re.fullmatch(r"(?:(?:\[([^]\0]+)\]|([^:[\]\0]*)):)?([0-9]{1,5})", text)
+    if not parts or int(parts[3]) > 65535:
+        return None
     return _resolve(parts[1] or parts[2] or "localhost"), int(parts[3])
 
 
@@ -53,6 +72,12 @@ def address_text(address: Address) -> str:
         return address
     host, port = address
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def url_of(listener: socket.socket, *, secure: bool = False) -> str:
+    host, port = listener.getsockname()[:2]
+    host = socket.gethostname() if host in ("0.0.0.0", "::") else host
+    return f"{'https' if secure else 'http'}://{address_text((host, port))}"
 
 
 def is_loopback(host: str) -> bool:
@@ -93,11 +118,21 @@ def check_free(address: Address) -> None:
             raise OSError(errno.EADDRINUSE, "")
 
 
-def bind(address: Address) -> socket.socket:
+def bind(address: Address, *, dual_stack: bool = False) -> socket.socket:
+    """With `dual_stack`, `::` stands for every IPv4 address too."""
     with _explaining(address):
         if isinstance(address, str):
             return _bind_path(address)
-        return socket.create_server(address, family=_family_of(address), backlog=socket.SOMAXCONN)
+        both = dual_stack and address[0] == "::" and socket.has_dualstack_ipv6()
+        family = _family_of(address)
+        return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=both)
+
+
+def allow_connections() -> int:
+    """Let this process open as many files as it may, and return that number."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return most
 
 
 @contextlib.contextmanager
@@ -107,10 +142,10 @@ def _explaining(address: Address) -> Iterator[None]:
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
         where = path_text(address_text(address))
-        raise BlockhaulError(f"cannot listen on {where}: {cause}; choose another address") from None
+        raise UsageError(f"cannot listen on {where}: {cause}; choose another address") from None
 
 
-def _family_of(address: tuple[str, int]) -> socket.AddressFamily:
+def _family_of(address: HostAndPort) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address[0] else socket.AF_INET
 
 
@@ -121,7 +156,7 @@ def _bind_path(path: str) -> socket.socket:
         listener = stack.enter_context(socket.socket(socket.AF_UNIX))
         os.fchmod(listener.fileno(), 0o600)  # the file is made with this mode
         listener.bind(path)
-        listener.listen(socket.SOMAXCONN)
+        listener.listen(BACKLOG)
         stack.pop_all()
     return listener
 

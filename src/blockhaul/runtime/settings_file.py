@@ -1,12 +1,18 @@
-"""The one way to read a TOML file of settings. Every refusal names the file and the place."""
+"""The one way to find and read a TOML file of settings, and the secrets that it names."""
 
+import contextlib
 import os
+import re
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import msgspec
 
 from blockhaul.runtime.errors import UsageError
 from blockhaul.runtime.text import path_text
+from blockhaul.runtime.units import parse_duration
+
+SYSTEM_FOLDER = "/etc/blockhaul"
 
 _MIB = 1 << 20
 _WORDING = {
@@ -26,6 +32,31 @@ _Shape = TypeVar("_Shape")
 
 class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="kebab"):
     """The base of a file's tables: keys are spelled as flags are, and a misspelt one is refused."""
+
+
+def find_settings(given: str | None, variable: str, name: str) -> str:
+    """The option, the variable, the user's file of that name, or else the system's."""
+    if given := given or os.environ.get(variable):
+        return os.path.abspath(given)
+    import platformdirs  # slow to import
+
+    places = [str(platformdirs.user_config_path("blockhaul") / name), f"{SYSTEM_FOLDER}/{name}"]
+    if found := next(filter(os.path.lexists, places), None):
+        return found
+    raise UsageError(f"there is no {' and no '.join(places)}; write one, or give --config FILE")
+
+
+def read_word(path: str | os.PathLike[str], what: str) -> str:
+    """A token or a key. A path that cannot be read is not repeated, since it may be the secret."""
+    try:
+        with open(path, "rb") as file:
+            word = file.read(4096).decode("utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise UsageError(f"cannot read the {what} file: {error.strerror}; check the path") from None
+    if not re.fullmatch("[!-~]{1,1024}", word):
+        problem = "holds more than one word of ASCII" if word else "is empty"
+        raise UsageError(f"{path_text(path)} {problem}; put the {what} alone in it")
+    return word
 
 
 def read_settings(path: str | os.PathLike[str], shape: type[_Shape], most_mib: int = 1) -> _Shape:
@@ -70,3 +101,23 @@ def shaped(table: object, shape: type[_Shape], place: str = "") -> _Shape:
         place = (place + inner.rstrip("`")).strip(".")
         problem = f"at {place or 'the top'}, {problem[0].lower()}{problem[1:]}"
         raise UsageError(f"{repr(problem)[1:-1]:.300}") from None
+
+
+@contextlib.contextmanager
+def at_key(place: str) -> Iterator[None]:
+    """A refusal within it says where in the file it is."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{place}: {error}") from None
+
+
+def parsed(key: str, parse: Callable[[str], _Shape], text: object) -> _Shape:
+    with at_key(key):
+        return parse(str(text))
+
+
+def parsed_duration(key: str, text: str, least: float, most: float = 366 * 86400) -> float:
+    if not least <= (seconds := parsed(key, parse_duration, text)) <= most:
+        raise UsageError(f"{key} must be from {least:g}s to {most / 86400:g}d, not {text}")
+    return seconds

@@ -19,3 +19,13 @@ def system_text(text: str) -> str:
 
 def host_name() -> str:
     return path_text(os.uname().nodename)
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def fitted_text(text: str, most: int = 2000) -> str:
+    """For JSON and databases. A file's name may hold what is not UTF-8, and none takes a NUL."""
+    text = text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+    return text if len(text) <= most else text[: most - 1] + "…"

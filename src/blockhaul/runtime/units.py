@@ -2,8 +2,12 @@
 
 import math
 import re
+from typing import TYPE_CHECKING
 
 from blockhaul.runtime.errors import UsageError
+
+if TYPE_CHECKING:
+    from zoneinfo import ZoneInfo
 
 _NUMBER = r"\d{1,19}(?:\.\d{1,9})?"
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -92,3 +96,15 @@ def duration_text(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def parse_zone(name: str) -> "ZoneInfo":
+    from zoneinfo import ZoneInfo  # slow to import
+
+    try:
+        return ZoneInfo(name)
+    except (KeyError, ValueError, OSError, TypeError, ImportError, RecursionError):
+        raise UsageError(
+            f"there is no time zone {name!r:.80} here; write it as UTC or Europe/Berlin, "
+            "and see that tzdata is installed"
+        ) from None

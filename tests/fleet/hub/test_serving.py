@@ -39,7 +39,7 @@ def test_metrics_count_each_stage_and_a_spoke_cannot_add_labels_at_will(hub, spo
     spoke.report(spoke.take(), result={"bytes_uploaded": 700, "stages": stages})
     grown = {key: value - before.get(key, 0) for key, value in samples(hub).items()}
     assert grown["jobs_total", "copy", "succeeded"] == 1
-    assert grown["job_bytes_total", "copy", "uploaded"] == 700
+    assert grown["bytes_total", "copy", "uploaded"] == 700
     assert grown["engine_stage_seconds_total", "copy", "upload"] == 2.5
     assert grown["engine_stage_seconds_total", "copy", "other"] == 1
     for stage in ("queue", "run", "transit"):

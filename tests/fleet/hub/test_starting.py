@@ -79,7 +79,7 @@ def test_a_hub_of_the_first_release_goes_on_where_it_was_killed_now_with_tls(tmp
         spare = blockhaul_hub("--data", tmp_path / "data", "--new-admin-token").stdout.strip()
         assert hub.call("GET", "/whoami", token=spare)["role"] == "admin"
         hub.process.send_signal(signal.SIGTERM)
-        assert (hub.process.wait(), hub.log()) == (0, "")
+        assert (hub.process.wait(), hub.log()) == (0, "read the certificate again\n")
 
 
 def test_a_migration_is_applied_whole_and_once_and_a_newer_schema_is_refused(desk):
@@ -113,10 +113,8 @@ def test_a_new_token_file_replaces_the_old_and_a_restart_revives_none(desk, tmp_
 
 
 def test_wrong_options_are_refused_with_the_cause(tmp_path, capsys, monkeypatch):
-    from blockhaul.cli.commands import hub
     from blockhaul.cli.main import main
 
-    monkeypatch.setattr(hub, "_log_to_stderr", lambda: None)
     monkeypatch.chdir(tmp_path)
     Path("short").write_text("hunter2\n")
     with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -126,7 +124,7 @@ def test_wrong_options_are_refused_with_the_cause(tmp_path, capsys, monkeypatch)
             ("--database mysql://me:hunter2@127.0.0.1/hub", "takes a URL such as"),
             ("--database postgresql://127.0.0.1/hub --data x", "give one of them"),
             ("--tls-cert short", "needs both"),
-            ("--tls-cert short --tls-key short", "not a certificate and its key"),
+            ("--tls-cert short --tls-key short", "they are not a pair"),
             ("--tls-cert short --tls-key none", "cannot read none"),
             ("--admin-token-file short", "20 to 200 characters"),
             ("--webhook-file short", "holds no URL"),

@@ -35,7 +35,7 @@ class Site:
     def configure(self, rest, *, top="", main=""):
         (path := self.folder / "spoke.toml").write_text(HEAD + top + MAIN + main + rest)
         self.settings = read_spoke_file(str(path))
-        self.engine = RealEngine(self.settings, "site", lambda message: None)
+        self.engine = RealEngine(self.settings, "site")
 
     def discover(self):
         return asyncio.run(self.engine.discover("session"))

@@ -15,8 +15,9 @@ from blockhaul.fleet.protocol import Backup, Inventory, Progress, Result
 from blockhaul.fleet.spoke import jobs, journal
 from blockhaul.fleet.spoke.core import Spoke
 from blockhaul.fleet.spoke.engine import Engine
+from blockhaul.fleet.spoke.file import HubKeys
 from blockhaul.fleet.spoke.journal import DirectoryJournal, Journal
-from blockhaul.fleet.spoke.link import HubLink, ShutOutError, check_hub_url
+from blockhaul.fleet.spoke.link import HubLink, ShutOutError
 from tests.fleet.spoke.fake_hub import QUICK, FakeHub, until
 
 TASK = Backup("main", "disk", "name")
@@ -61,15 +62,14 @@ class Scene:
     hub: FakeHub
     engine: Puppet
     folder: object
-    said: list
 
     @contextlib.asynccontextmanager
     async def spoke(self, journal=None, others=(), **timing):
         timing = dataclasses.replace(QUICK, **timing)
         session = aiohttp.ClientSession()
-        link = HubLink(session, [self.hub.url, *others], "c" * 32, timing, self.said.append)
-        journal = journal or DirectoryJournal(self.folder, self.said.append)
-        self.running = Spoke(link, self.engine, journal, timing, self.said.append)
+        link = HubLink(session, [self.hub.url, *others], "c" * 32, timing)
+        journal = journal or DirectoryJournal(self.folder)
+        self.running = Spoke(link, self.engine, journal, timing)
         task = asyncio.create_task(self.running.run())
         async with session:
             yield task
@@ -84,7 +84,7 @@ def scene(test):
     def run(stage, **parameters):
         async def main():
             async with FakeHub().serving() as hub:
-                await test(Scene(hub, Puppet(), stage, []), **parameters)
+                await test(Scene(hub, Puppet(), stage), **parameters)
 
         asyncio.run(main())
 
@@ -168,12 +168,12 @@ async def test_a_spoke_that_lost_its_journal_does_not_commit_the_running_job_aga
 
 
 @scene
-async def test_a_job_ends_while_the_hub_is_away_and_the_next_process_reports_it(stage):
+async def test_a_job_ends_while_the_hub_is_away_and_the_next_process_reports_it(stage, caplog):
     stage.hub.refusals[protocol.REPORT] = 503, "unavailable"
     async with stage.spoke():
         stage.hub.order("a", TASK)
         await until(lambda: stage.hub.refused > 3)
-    assert sum("cannot report" in line for line in stage.said) == 1
+    assert sum("cannot report" in line for line in caplog.messages) == 1
     stage.hub.refusals.clear()
     async with stage.spoke():
         assert (await stage.hub.next_report()).result.snapshot == "made"
@@ -284,7 +284,7 @@ async def test_an_order_from_a_newer_hub_is_refused_and_stops_no_other(stage):
 
 @scene
 async def test_a_job_that_cannot_be_recorded_does_not_start(stage):
-    async with stage.spoke(DirectoryJournal(stage.folder / "gone", print)):
+    async with stage.spoke(DirectoryJournal(stage.folder / "gone")):
         assert "cannot record" in (await stage.hub.carry_out("a", TASK)).error
     assert not stage.engine.runs
 
@@ -330,7 +330,7 @@ def test_a_hub_that_is_slow_is_waited_for_longer_each_time():
                 raise TimeoutError
             return 204, b""
 
-    link = Slow(None, ["unused"], "c" * 32, QUICK, print)
+    link = Slow(None, ["unused"], "c" * 32, QUICK)
     asyncio.run(link.send_inventory(Inventory("session")))
     assert waits == [QUICK.reply, 2 * QUICK.reply, 4 * QUICK.reply]
 
@@ -355,7 +355,7 @@ async def test_the_journal_drops_only_old_jobs_that_the_hub_has(stage, monkeypat
         for job in "abcd":
             await stage.hub.carry_out(job, TASK)
     (stage.folder / "torn.json").write_text("{")
-    read = DirectoryJournal(stage.folder, stage.said.append)
+    read = DirectoryJournal(stage.folder)
     assert set(read.entries) == {"open", "c", "d"}
     assert not read.misses_nothing
 
@@ -365,5 +365,5 @@ async def test_the_journal_drops_only_old_jobs_that_the_hub_has(stage, monkeypat
 )
 def test_a_wrong_or_unprotected_address_is_refused_and_not_repeated(url):
     with pytest.raises(UsageError) as refusal:
-        check_hub_url(url)
+        HubKeys(url).checked_hubs()
     assert "token@" not in str(refusal.value)

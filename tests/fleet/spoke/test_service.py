@@ -17,8 +17,9 @@ import trustme
 from blockhaul import BlockhaulError, UsageError
 from blockhaul.cli.main import main
 from blockhaul.fleet import protocol
+from blockhaul.fleet.spoke.identity import TOKEN_VARIABLE
 from blockhaul.fleet.spoke.link import ShutOutError
-from blockhaul.fleet.spoke.service import TOKEN_VARIABLE, serve
+from blockhaul.fleet.spoke.service import serve
 from tests.fleet.spoke.fake_hub import QUICK, FakeHub, until
 from tests.fleet.spoke.site import CONTENT, DISKS
 from tests.support.minio import free_port
@@ -27,7 +28,7 @@ from tests.support.programs import require
 
 def serving(site, hub, token_file=None, **changes):
     settings = dataclasses.replace(site.settings, timing=QUICK, **{"hubs": (hub.url,)} | changes)
-    return serve(settings, token_file and str(token_file), lambda message: None)
+    return serve(settings, token_file and str(token_file))
 
 
 @contextlib.asynccontextmanager

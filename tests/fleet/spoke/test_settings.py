@@ -26,7 +26,7 @@ from tests.fleet.spoke.site import DISKS, HEAD, MAIN
         (HEAD + 'limit-upload = "20"\n' + MAIN, "limit-upload: '20' is unclear"),
         (HEAD + 'stall-after = "0"\n' + MAIN, "stall-after must be"),
         (HEAD + 'metrics-listen = "on"\n' + MAIN, "metrics-listen takes"),
-        (HEAD + "metrics-listen = 70000\n" + MAIN, "metrics-listen: cannot"),
+        (HEAD + "metrics-listen = 70000\n" + MAIN, "metrics-listen takes"),
         (HEAD + 'name-prefix = "a\\n"\n' + MAIN, "at name-prefix"),
         (HEAD + MAIN + 'password = "hunter2"\n', "repositories.main, there is an unknown key"),
         (HEAD + MAIN + 'password-file = "p"\n', "repositories.main: give one of"),

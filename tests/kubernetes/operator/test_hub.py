@@ -19,7 +19,8 @@ def test_a_hub_backs_up_restores_and_prunes_only_where_it_may(operator, tenants,
         (tmp_path / "token").write_text(hub.enrolment() + "\r\n")
         (tmp_path / "credential").write_text(os.urandom(32).hex() + "\n")
         (tmp_path / "spoke.toml").write_text(
-            f'hub = "{hub.url}"\nnamespaces = ["{home.name}"]\nrestore-to = ["pvc:*/copy*"]\n'
+            f'hub = "{hub.url}"\nnamespaces = ["{home.name}"]\n'
+            'targets = [{match = "pvc:*/copy*"}]\n'
         )
         options = "--spoke-config", str(tmp_path / "spoke.toml")
         operator.start(*options)
@@ -53,7 +54,7 @@ def test_a_hub_backs_up_restores_and_prunes_only_where_it_may(operator, tenants,
         for refused, cause in [
             ({"target": f"pvc:{hidden.name}/copy"}, "its own namespace"),
             ({"target": f"pvc:{home.name}/disk"}, "allows no restore"),
-            ({"target": f"pvc:{home.name}/copy-2", "overwrite": True}, "overwrite nothing"),
+            ({"target": f"pvc:{home.name}/copy-2", "overwrite": True}, "nothing overwrite"),
         ]:
             assert (
                 cause in end_of(start("restore", volume=volume["id"], **refused), "failed")["error"]

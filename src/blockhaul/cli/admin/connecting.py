@@ -2,22 +2,19 @@
 
 import os
 from argparse import Namespace
-from urllib.parse import urlsplit
 
 from blockhaul.cli.output import say
+from blockhaul.fleet.address import DEFAULT_PORT, is_in_the_clear
 from blockhaul.fleet.client import HubClient
-from blockhaul.fleet.routes import DEFAULT_PORT
-from blockhaul.runtime.addresses import is_loopback
 from blockhaul.runtime.errors import UsageError
-
-_MOST_BYTES = 4096
+from blockhaul.runtime.settings_file import read_word
 
 
 def connect_to_hub(arguments: Namespace) -> HubClient:
     url = arguments.hub or _variable("BLOCKHAUL_HUB") or f"http://127.0.0.1:{DEFAULT_PORT}"
     ca_file = arguments.ca_file or _variable("BLOCKHAUL_HUB_CA_FILE")
     hub = HubClient(url, _token(arguments.token_file), ca_file=ca_file)
-    if hub.url.startswith("http:") and not is_loopback(urlsplit(hub.url).hostname or ""):
+    if is_in_the_clear(hub.url):
         say(f"warning: {hub.url} has no TLS, so the network can read your token")
     return hub
 
@@ -36,15 +33,4 @@ def _token(path: str | None) -> str:
             "no token was given; set BLOCKHAUL_HUB_TOKEN or pass --token-file. "
             "The hub prints the first one when it first starts"
         )
-    try:
-        with open(path, "rb") as file:
-            words = file.read(_MOST_BYTES).decode("utf-8-sig").split()
-    except OSError as error:
-        # The path is not repeated, since it may be the token itself.
-        raise UsageError(f"cannot read the token file: {error.strerror}; check the path") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"the token file {path} is not UTF-8 text; save it as that") from None
-    if len(words) != 1:
-        problem = "holds more than a token" if words else "is empty"
-        raise UsageError(f"the token file {path} {problem}; put the token alone in it")
-    return words[0]
+    return read_word(path, "token")

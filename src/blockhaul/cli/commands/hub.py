@@ -11,32 +11,35 @@ from typing import Any
 import platformdirs
 
 from blockhaul.api import UsageError, password_from_file
-from blockhaul.cli.observing import parse_address
-from blockhaul.cli.output import print_lines, printable, say, warn
+from blockhaul.cli.output import print_lines, say, warn
 from blockhaul.cli.statuses import DONE
 from blockhaul.fleet.hub.settings import Settings
-from blockhaul.runtime.addresses import is_loopback
+from blockhaul.runtime.addresses import is_loopback, parse_host_and_port
 from blockhaul.runtime.extras import needing
+from blockhaul.runtime.logs import logging_to_stderr
 
 _RANGES = {"lost_after": (1, 86400), "dead_after": (1, 3600), "keep_history": (1, 3650 * 86400)}
 
 
+@logging_to_stderr()
 def hub(arguments: Namespace) -> int:
     settings = _settings(arguments)
     # DBOS takes its database, and where to send telemetry, from these before its own settings.
     for name in [name for name in os.environ if name.startswith("DBOS_")]:
         del os.environ[name]
     with needing("hub"):
-        from blockhaul.fleet.hub.server import new_admin_token, serve
+        from blockhaul.fleet.hub.opening import new_admin_token
+        from blockhaul.fleet.hub.server import serve
 
-    _log_to_stderr()
+    # Its tracebacks of malformed requests would quote their headers, tokens among them.
+    logging.getLogger("aiohttp.server").disabled = True
     if arguments.new_admin_token:
         token = new_admin_token(settings)
         print_lines(json.dumps({"token": token}) if arguments.json else str(token))
         return DONE
 
     def announce(url: str, token: str | None) -> None:
-        if not (settings.tls or is_loopback(settings.host)):
+        if not (settings.tls or is_loopback(settings.listen[0])):
             warn("tokens cross the network in the clear; give --tls-cert, or put TLS in front")
         if arguments.json:
             print_lines(json.dumps({"url": url, "token": token}))
@@ -65,7 +68,7 @@ def _settings(arguments: Namespace) -> Settings:
                 raise UsageError(f"--{name.replace('_', '-')} must be from {least}s to {most}s")
             chosen[name] = seconds
     if arguments.listen:
-        chosen["host"], chosen["port"] = parse_address(arguments.listen, "--listen")
+        chosen["listen"] = parse_host_and_port(arguments.listen, "--listen")
     token, webhook = _secret(arguments.admin_token_file), _secret(arguments.webhook_file)
     if token and not re.fullmatch(r"[!-~]{20,200}", token := token.strip()):
         raise UsageError(
@@ -87,15 +90,3 @@ def _settings(arguments: Namespace) -> Settings:
 
 def _secret(path: str | None) -> str | None:
     return password_from_file(path, warn=warn).typed if path else None
-
-
-def _log_to_stderr() -> None:
-    class Plain(logging.Formatter):
-        def format(self, record: logging.LogRecord) -> str:
-            return "\n".join(map(printable, super().format(record).split("\n")))
-
-    handler = logging.StreamHandler()
-    handler.setFormatter(Plain("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    logging.basicConfig(level=logging.WARNING, handlers=[handler])
-    # Its tracebacks of malformed requests would quote their headers, tokens among them.
-    logging.getLogger("aiohttp.server").disabled = True

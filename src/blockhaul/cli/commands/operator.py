@@ -5,10 +5,11 @@ import re
 from argparse import Namespace
 
 from blockhaul.api import UsageError
-from blockhaul.cli.observing import parse_address
 from blockhaul.cli.statuses import DONE
 from blockhaul.cli.until_stopped import run_until_stopped
+from blockhaul.runtime.addresses import parse_host_and_port
 from blockhaul.runtime.extras import needing
+from blockhaul.runtime.logs import logging_to_stderr
 
 with needing("kubernetes"):
     from blockhaul.kubernetes.operator.enrolment import read_enrolment
@@ -16,6 +17,7 @@ with needing("kubernetes"):
     from blockhaul.kubernetes.operator.settings import Settings
 
 
+@logging_to_stderr()
 def operator(arguments: Namespace) -> int:
     settings = Settings(
         mover_image=arguments.mover_image,
@@ -30,10 +32,8 @@ def operator(arguments: Namespace) -> int:
         mover_tolerations=arguments.mover_toleration,
         mover_start_timeout=arguments.mover_start_timeout,
     )
-    address = parse_address(arguments.listen, "--metrics-listen")
+    address = parse_host_and_port(arguments.listen, "--metrics-listen")
     hub = read_enrolment(arguments.spoke_config) if arguments.spoke_config else None
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("blockhaul").setLevel(logging.INFO)
     logging.getLogger("kopf._core.reactor.running").setLevel(logging.ERROR)  # it wants the signals
     run_until_stopped(serve(settings, address, hub))
     return DONE

@@ -19,6 +19,7 @@ from blockhaul.fleet.hub import (
     repositories,
     spokes,
     submitting,
+    summary,
     ticks,
     tokens,
     volumes,
@@ -33,7 +34,7 @@ from blockhaul.fleet.routes import PREFIX, ROUTES, Route
 
 # Each takes the transaction; the caller, unless it only reads; the path's id; and the request.
 _OPERATIONS: dict[str, Callable[..., object]] = {
-    "summary": volumes.summary,
+    "summary": summary.summary,
     "list-problems": problems.list_problems,
     "dismiss-problem": problems.dismiss_problem,
     "list-spokes": spokes.list_spokes,

@@ -6,10 +6,11 @@ from typing import Literal
 import aiohttp
 
 from blockhaul import __version__
-from blockhaul.fleet.hub.columns import encoded, message, moment, new_id
+from blockhaul.fleet.hub.columns import encoded, moment, new_id
 from blockhaul.fleet.hub.problems import Subject
 from blockhaul.fleet.hub.transaction import Transaction
 from blockhaul.fleet.records import Event
+from blockhaul.runtime.text import fitted_text
 
 QUEUE, WORKFLOW = "alerts", "alert"
 _HEADERS = {"Content-Type": "application/json", "User-Agent": f"blockhaul/{__version__}"}
@@ -24,7 +25,7 @@ def send(
             id=new_id(),
             event=kind,
             time=moment(tx.now),
-            text=message(f"{about.spoke_name}: {text}"),
+            text=fitted_text(f"{about.spoke_name}: {text}"),
             spoke_name=about.spoke_name,
             volume_name=about.volume_name,
             policy=about.policy,

@@ -12,7 +12,7 @@ from typing import Literal
 
 from blockhaul.fleet.hub import alerts, audit, problems
 from blockhaul.fleet.hub.audit import Caller
-from blockhaul.fleet.hub.columns import derived_id, encoded, message, moment
+from blockhaul.fleet.hub.columns import derived_id, encoded, moment
 from blockhaul.fleet.hub.jobs import (
     decode_failures,
     decode_task,
@@ -27,6 +27,7 @@ from blockhaul.fleet.hub.repositories import wake_waiting
 from blockhaul.fleet.hub.transaction import Row, Transaction
 from blockhaul.fleet.protocol import Copy, Restore
 from blockhaul.fleet.records import FailedAttempt, Job
+from blockhaul.runtime.text import fitted_text
 from blockhaul.runtime.units import duration_text
 
 QUEUE, WORKFLOW = "jobs", "job"
@@ -62,7 +63,9 @@ def fail_attempt(tx: Transaction, job: Row, cause: Cause, error: str) -> None:
         end(tx, job, "cancelled")
         return
     failures = [each for each in decode_failures(job.failures) if each.attempt != job.attempt]
-    failures.append(FailedAttempt(attempt=job.attempt, time=moment(tx.now), error=message(error)))
+    failures.append(
+        FailedAttempt(attempt=job.attempt, time=moment(tx.now), error=fitted_text(error))
+    )
     tx.update(
         "jobs",
         job.id,
@@ -70,7 +73,7 @@ def fail_attempt(tx: Transaction, job: Row, cause: Cause, error: str) -> None:
         not_before=None,
         cause=cause,
         progress=None,
-        error=message(error),
+        error=fitted_text(error),
         failures=encoded(failures),
     )
     tx.tell_workflow(_workflow(job), CHANGED)

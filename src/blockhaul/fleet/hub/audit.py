@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-from blockhaul.fleet.hub.columns import message, moment, searchable
+from blockhaul.fleet.hub.columns import moment, searchable
 from blockhaul.fleet.hub.paging import Query
 from blockhaul.fleet.hub.transaction import Row, Transaction
 from blockhaul.fleet.records import AuditEntry, Page
 from blockhaul.fleet.routes import AuditQuery
+from blockhaul.runtime.text import fitted_text
 
 
 class Caller(NamedTuple):
@@ -18,7 +19,7 @@ class Caller(NamedTuple):
 def record(
     tx: Transaction, caller: Caller, subject: str, detail: str = "", *, allowed: bool = True
 ) -> None:
-    subject, detail = message(subject), message(detail)
+    subject, detail = fitted_text(subject), fitted_text(detail)
     tx.insert(
         "audit",
         time=tx.now,

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import msgspec
 
-_MOST_MESSAGE = 2000
+decode_labels = msgspec.json.Decoder(dict[str, str]).decode
 
 
 def new_id() -> str:
@@ -38,12 +38,6 @@ def label_lines(labels: Mapping[str, str]) -> str:
 
 def label_line(label: str) -> str:
     return f"\n{encoded(label)}\n"
-
-
-def message(text: str) -> str:
-    """PostgreSQL cannot store a NUL, and a spoke's error has no bound."""
-    cut = text if len(text) <= _MOST_MESSAGE else text[:_MOST_MESSAGE] + "…"
-    return cut.replace("\0", "\\x00")
 
 
 def moment(seconds: float) -> datetime:

@@ -2,17 +2,14 @@
 
 from collections.abc import Iterable
 
-import msgspec
-
 from blockhaul.fleet.hub import alerts, problems
-from blockhaul.fleet.hub.columns import derived_id, moment
+from blockhaul.fleet.hub.columns import decode_labels, derived_id, moment
 from blockhaul.fleet.hub.plans import Plan, all_plans
 from blockhaul.fleet.hub.problems import Subject
 from blockhaul.fleet.hub.transaction import Row, Transaction
 from blockhaul.runtime.units import duration_text
 
 _BATCH = 200
-_labels = msgspec.json.Decoder(dict[str, str]).decode
 
 Pairs = set[tuple[str, str]]
 """The names of policies, each with a volume's id."""
@@ -52,7 +49,7 @@ def chosen(tx: Transaction, plans: list[Plan], spoke: str | None = None) -> Pair
     statement = f"SELECT id, name, labels FROM spokes JOIN spoke_details USING (id) WHERE {where}"
     choosing = {}
     for row in tx.all(statement, *values):
-        labels = _labels(row.labels)
+        labels = decode_labels(row.labels)
         if fitting := [plan for plan in plans if plan.chooses_spoke(row.name, labels)]:
             choosing[row.id] = fitting
     pairs, spokes = set(), list(choosing)
@@ -61,7 +58,7 @@ def chosen(tx: Transaction, plans: list[Plan], spoke: str | None = None) -> Pair
             "SELECT id, spoke, source, labels FROM volumes WHERE spoke = ANY(?) AND gone IS NULL",
             spokes[start : start + _BATCH],
         ):
-            labels = _labels(volume.labels)
+            labels = decode_labels(volume.labels)
             for plan in choosing[volume.spoke]:
                 if plan.chooses_source(volume.source, labels):
                     pairs.add((plan.name, volume.id))

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from blockhaul.fleet.hub import audit, coverage, spokes
 from blockhaul.fleet.hub.audit import Caller
-from blockhaul.fleet.hub.columns import digest, encoded, moment, new_id, searchable
+from blockhaul.fleet.hub.columns import decode_labels, digest, encoded, moment, new_id, searchable
 from blockhaul.fleet.hub.paging import Query
 from blockhaul.fleet.hub.quantities import duration
 from blockhaul.fleet.hub.refusals import (
@@ -47,7 +47,7 @@ def enrol(tx: Transaction, secret: str, asked: Enrol, address: str) -> Enrolled:
             "that was made for its name"
         )
     spoke = spokes.note_contact(tx, credential)
-    if spokes.describe(tx, spoke, given_labels=spokes.decode_labels(token.labels) or None):
+    if spokes.describe(tx, spoke, given_labels=decode_labels(token.labels) or None):
         coverage.cover_spoke(tx, spoke.id)
     tx.update("enrolments", token.id, spoke=spoke.id)
     audit.record(tx, Caller(name, address, "enrol"), name, f"with the token {token.id}")
@@ -116,7 +116,7 @@ def _record(row: Row, now: float) -> Enrolment:
     return Enrolment(
         id=row.id,
         name=row.name,
-        labels=spokes.decode_labels(row.labels),
+        labels=decode_labels(row.labels),
         created=moment(row.created),
         expires=moment(row.expires),
         state=_state(row, now),

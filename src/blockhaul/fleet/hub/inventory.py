@@ -3,10 +3,11 @@
 from msgspec.structs import replace
 
 from blockhaul.fleet.hub import coverage, problems, repositories, spokes
-from blockhaul.fleet.hub.columns import derived_id, encoded, label_lines, message, searchable
+from blockhaul.fleet.hub.columns import derived_id, encoded, label_lines, searchable
 from blockhaul.fleet.hub.problems import Subject
 from blockhaul.fleet.hub.transaction import Row, Transaction
 from blockhaul.fleet.protocol import Inventory, Source
+from blockhaul.runtime.text import fitted_text
 
 _SORTED_BY = 200
 
@@ -25,7 +26,7 @@ def take_inventory(tx: Transaction, credential: str, inventory: Inventory) -> No
         problems.refresh_states(tx, changed)
     problem = derived_id("discovery", spoke.id)
     if inventory.problems:
-        text = message("; ".join(inventory.problems))
+        text = fitted_text("; ".join(inventory.problems))
         problems.note(tx, problem, "discovery", Subject(spoke.id, spoke.name), text, tx.now)
     else:
         problems.clear(tx, problem)

@@ -30,7 +30,7 @@ class Metrics:
         self.webhooks = self._counter("webhooks", "Tries to send an event", "outcome")
         self.recovered = self._counter("recovered_workflows", "Taken over from other replicas")
         self.database_faults = self._counter("database_faults", "Transactions lost to an outage")
-        self._bytes = self._counter("job_bytes", "As spokes report them", "kind", "what")
+        self._bytes = self._counter("bytes", "As spokes report them", "job_kind", "kind")
         self._engine = self._counter("engine_stage_seconds", "Of the workers", "kind", "stage")
         self.stages = Histogram(
             "blockhaul_hub_job_stage_seconds",

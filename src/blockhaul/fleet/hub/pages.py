@@ -5,15 +5,15 @@ import functools
 import time
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST
 
 from blockhaul.fleet.console import console_file
-from blockhaul.fleet.hub import exchange, openapi, volumes
+from blockhaul.fleet.hub import exchange, openapi, summary
 from blockhaul.fleet.hub.database import Database
 from blockhaul.fleet.hub.lanes import Lane
-from blockhaul.fleet.hub.refusals import RefusedError, UnavailableError
+from blockhaul.fleet.hub.refusals import RefusedError
 from blockhaul.fleet.hub.upkeep import Upkeep
 from blockhaul.fleet.records import Summary
+from blockhaul.runtime import probes
 
 _SUMMARY_LASTS = 1  # so that strangers cannot keep the database counting
 
@@ -27,39 +27,31 @@ class Pages:
         self._counting = asyncio.Lock()
 
     def routes(self) -> list[web.RouteDef]:
+        answer = probes.Probes(self._why_not_ready, self._metrics).answer
         return [
-            web.get("/healthz", self._alive, name="healthz"),
-            web.get("/readyz", self._ready, name="readyz"),
-            web.get("/metrics", self._metrics, name="metrics"),
+            *(web.get(path, answer, name=path.strip("/")) for path in probes.PATHS),
             web.get("/openapi.json", self._openapi, name="openapi"),
             web.get("/", self._console, name="console"),
             web.get("/console/{file:.*}", self._console, name="console-file"),
         ]
 
-    async def _alive(self, request: web.Request) -> web.Response:
-        """Also without the database, which a restart of the hub would not bring back."""
-        return web.Response(text="ok\n")
-
-    async def _ready(self, request: web.Request) -> web.Response:
-        if not self._upkeep.is_ready:
-            raise UnavailableError("this replica cannot write to its database")
-        return web.Response(text="ok\n")
+    async def _why_not_ready(self) -> str | None:
+        return None if self._upkeep.is_ready else "this replica cannot write to its database"
 
     async def _openapi(self, request: web.Request) -> web.Response:
         return exchange.reply(self._document())
 
-    async def _metrics(self, request: web.Request) -> web.Response:
+    async def _metrics(self) -> bytes:
         async with self._counting:
             if time.monotonic() > self._summary_expires:
                 try:
-                    self._summary = await self._lane.read(volumes.summary)
+                    self._summary = await self._lane.read(summary.summary)
                 except RefusedError:
                     self._summary = None
                 self._summary_expires = time.monotonic() + _SUMMARY_LASTS
         metrics = self._database.metrics
         metrics.polls.set(len(self._database.wakeups))
-        headers = {"Content-Type": CONTENT_TYPE_LATEST}
-        return web.Response(body=metrics.text(self._summary), headers=headers)
+        return metrics.text(self._summary)
 
     async def _console(self, request: web.Request) -> web.Response:
         if (file := console_file(request.path)) is None:

@@ -7,13 +7,14 @@ from typing import NamedTuple, get_args
 
 from blockhaul.fleet.hub import audit
 from blockhaul.fleet.hub.audit import Caller
-from blockhaul.fleet.hub.columns import message, moment, searchable
+from blockhaul.fleet.hub.columns import moment, searchable
 from blockhaul.fleet.hub.lookup import spoke_id
 from blockhaul.fleet.hub.paging import Query
 from blockhaul.fleet.hub.refusals import ConflictError, NotFoundError
 from blockhaul.fleet.hub.transaction import Row, Transaction
 from blockhaul.fleet.records import Page, Problem, ProblemKind
 from blockhaul.fleet.routes import ProblemQuery
+from blockhaul.runtime.text import fitted_text
 
 OF_VOLUME = """FROM problems WHERE volume = volumes.id
     AND NOT (kind = 'failing' AND job_kind = 'restore') ORDER BY severity LIMIT 1"""
@@ -48,8 +49,8 @@ def note(
         kind,
         get_args(ProblemKind).index(kind),
         since,
-        message(text),
-        searchable(about.spoke_name, about.volume_name, about.policy, message(text)),
+        fitted_text(text),
+        searchable(about.spoke_name, about.volume_name, about.policy, fitted_text(text)),
         *about,
     )
 

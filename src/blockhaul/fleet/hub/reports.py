@@ -5,7 +5,7 @@ import re
 from msgspec.structs import replace
 
 from blockhaul.fleet.hub import attempts, coverage, problems
-from blockhaul.fleet.hub.columns import derived_id, encoded, message
+from blockhaul.fleet.hub.columns import derived_id, encoded
 from blockhaul.fleet.hub.jobs import Draft, add_job, decode_task, decode_terms, no_job, subject_of
 from blockhaul.fleet.hub.spokes import note_contact
 from blockhaul.fleet.hub.transaction import Row, Transaction
@@ -20,6 +20,7 @@ from blockhaul.fleet.protocol import (
     Task,
     Verify,
 )
+from blockhaul.runtime.text import fitted_text
 
 _MOST_WARNINGS = 20
 _MOST_MEMBERS = 256
@@ -114,9 +115,11 @@ def _trimmed(result: Result) -> Result:
     proof = result.proof
     return replace(
         result,
-        name=result.name and message(result.name),
-        warnings=tuple(map(message, result.warnings[:_MOST_WARNINGS])),
-        tracking={message(k): message(v) for k, v in list(result.tracking.items())[:_MOST_MEMBERS]},
+        name=result.name and fitted_text(result.name),
+        warnings=tuple(map(fitted_text, result.warnings[:_MOST_WARNINGS])),
+        tracking={
+            fitted_text(k): fitted_text(v) for k, v in list(result.tracking.items())[:_MOST_MEMBERS]
+        },
         proof=proof and replace(proof, members=proof.members[:_MOST_MEMBERS]),
     )
 

@@ -4,7 +4,7 @@ import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from blockhaul.fleet.routes import DEFAULT_PORT
+from blockhaul.fleet.address import DEFAULT_PORT
 
 
 @dataclass(frozen=True)
@@ -14,8 +14,7 @@ class Settings:
     database: str | None = None
     """A PostgreSQL URL, without a password."""
     database_password: str | None = field(default=None, repr=False)
-    host: str = "127.0.0.1"
-    port: int = DEFAULT_PORT
+    listen: tuple[str, int] = ("127.0.0.1", DEFAULT_PORT)
     tls: tuple[Path, Path] | None = None
     """The certificate and its key."""
     admin_token: str | None = field(default=None, repr=False)

@@ -4,7 +4,14 @@ import msgspec
 
 from blockhaul.fleet.hub import attempts, audit, coverage, problems
 from blockhaul.fleet.hub.audit import Caller
-from blockhaul.fleet.hub.columns import derived_id, encoded, label_lines, moment, searchable
+from blockhaul.fleet.hub.columns import (
+    decode_labels,
+    derived_id,
+    encoded,
+    label_lines,
+    moment,
+    searchable,
+)
 from blockhaul.fleet.hub.lookup import find_spoke, lock_spoke, unknown_spoke
 from blockhaul.fleet.hub.paging import Query
 from blockhaul.fleet.hub.problems import Subject
@@ -23,7 +30,6 @@ _COLUMNS = """*, (SELECT count(*) FROM volumes WHERE spoke = spokes.id AND gone 
     (SELECT count(*) FROM jobs WHERE spoke = spokes.id AND state = 'queued') AS queued"""
 
 decode_inventory = msgspec.json.Decoder(Inventory).decode
-decode_labels = msgspec.json.Decoder(dict[str, str]).decode
 
 
 def authenticate(tx: Transaction, credential: str) -> None:

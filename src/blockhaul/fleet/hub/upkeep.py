@@ -31,13 +31,13 @@ class Upkeep:
 
     def start(self) -> None:
         database, settings = self._database, self._database.settings
-        self._every(self._pulse, self._beat)
-        self._every(min(2, settings.lost_after / 4), self._sweep)
-        self._every(30, self._workflows.sync_schedules)
-        self._every(min(60, settings.keep_history), self._tidy)
+        self.every(self._pulse, self._beat)
+        self.every(min(2, settings.lost_after / 4), self._sweep)
+        self.every(30, self._workflows.sync_schedules)
+        self.every(min(60, settings.keep_history), self._tidy)
         if settings.database:
-            self._every(self._pulse, replicas.Peers(database, self._workflows).watch)
-            self._every(1, lambda: database.wakeups.listen(database.engine, self._stopped))
+            self.every(self._pulse, replicas.Peers(database, self._workflows).watch)
+            self.every(1, lambda: database.wakeups.listen(database.engine, self._stopped))
 
     def stop(self) -> None:
         """The others may then take over at once."""
@@ -66,7 +66,7 @@ class Upkeep:
         while self._database.write(history.drop_old) | self._workflows.forget_finished():
             pass
 
-    def _every(self, seconds: float, chore: Callable[[], None]) -> None:
+    def every(self, seconds: float, chore: Callable[[], None]) -> None:
         def repeat() -> None:
             while not self._stopped.is_set():
                 try:

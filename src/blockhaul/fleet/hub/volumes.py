@@ -1,29 +1,20 @@
-"""Reading volumes back, and the fleet in numbers."""
+"""Reading volumes back."""
 
-from collections import Counter, defaultdict
-from typing import Any, get_args
+from collections import defaultdict
 
-from blockhaul.fleet.hub.columns import moment, moment_if
-from blockhaul.fleet.hub.jobs import STATE
+from blockhaul.fleet.hub.columns import decode_labels, moment_if
 from blockhaul.fleet.hub.lookup import spoke_id
 from blockhaul.fleet.hub.paging import Query
 from blockhaul.fleet.hub.plans import find_plan
 from blockhaul.fleet.hub.problems import OF_VOLUME
 from blockhaul.fleet.hub.refusals import NotFoundError
-from blockhaul.fleet.hub.spokes import decode_labels
 from blockhaul.fleet.hub.transaction import Row, Transaction
 from blockhaul.fleet.records import (
-    Hour,
     Page,
-    ProblemKind,
-    SpokeState,
-    Summary,
     Volume,
-    VolumeState,
 )
 from blockhaul.fleet.routes import VolumeQuery
 
-_HOUR = 3600
 _COLUMNS = f"""*, (SELECT name FROM spokes WHERE id = volumes.spoke) AS spoke_name,
     (SELECT message {OF_VOLUME}) AS error"""
 
@@ -45,31 +36,6 @@ def list_volumes(tx: Transaction, asked: VolumeQuery) -> Page[Volume]:
         policy = find_plan(tx, asked.policy).name
         query.where("id IN (SELECT volume FROM coverage WHERE policy = ?)", policy)
     return query.page(tx, _COLUMNS, {"sort_key": str, "id": str}, lambda rows: _records(tx, rows))
-
-
-def summary(tx: Transaction) -> Summary:
-    def counts(table: str, column: str, kinds: object) -> dict[Any, int]:
-        found = dict(tx.all(f"SELECT {column}, count(*) FROM {table} GROUP BY {column}"))
-        return {kind: found.get(kind, 0) for kind in get_args(kinds)}
-
-    active = f"SELECT count(*) FROM jobs WHERE {STATE} = ?"
-    alive = "SELECT count(*) FROM replicas WHERE stopped = 0 AND seen > ?"
-    return Summary(
-        now=moment(tx.now),
-        spokes=counts("spokes", "state", SpokeState),
-        volumes=counts("volumes", "state", VolumeState),
-        problems=counts("problems", "kind", ProblemKind),
-        queued=tx.value(active, "queued"),
-        running=tx.value(active, "running"),
-        hours=[_hour(tx, (tx.now // _HOUR - ago) * _HOUR) for ago in reversed(range(24))],
-        replicas=tx.value(alive, tx.now - tx.settings.dead_after),
-    )
-
-
-def _hour(tx: Transaction, start: float) -> Hour:
-    statement = "SELECT state, count(*) FROM jobs WHERE finished >= ? AND finished < ? GROUP BY 1"
-    ended = Counter(dict(tx.all(statement, start, start + _HOUR)))
-    return Hour(start=moment(start), succeeded=ended["succeeded"], failed=ended["failed"])
 
 
 def _records(tx: Transaction, rows: list[Row]) -> list[Volume]:

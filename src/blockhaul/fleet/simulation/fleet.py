@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import resource
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -18,6 +17,7 @@ from blockhaul.fleet.simulation.ledger import Ledger, Tally
 from blockhaul.fleet.simulation.script import Script
 from blockhaul.fleet.simulation.site import REPOSITORY, Site, World, invent_site
 from blockhaul.fleet.spoke.link import Timing, open_session
+from blockhaul.runtime.addresses import allow_connections
 from blockhaul.runtime.errors import BlockhaulError, UsageError
 
 MOST_SPOKES = 25_000  # each takes a port
@@ -192,10 +192,8 @@ async def simulation(
 
 
 def _allow_files(spokes: int) -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if most != resource.RLIM_INFINITY and most < spokes * 5 // 4 + _SPARE_FILES:
+    if (most := allow_connections()) < spokes * 5 // 4 + _SPARE_FILES:
         raise UsageError(
             f"each spoke holds a connection, and this process may have {most:,} files open; "
             "raise `ulimit -Hn`, or run several simulations against one --hub"
         )
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

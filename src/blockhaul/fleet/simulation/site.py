@@ -77,7 +77,7 @@ class _Disk(Journal):
 
 class _FaultyLink(HubLink):
     def __init__(self, world: World) -> None:
-        super().__init__(world.session, world.hubs, new_credential(), world.timing, _silence)
+        super().__init__(world.session, world.hubs, new_credential(), world.timing)
         self._ledger = world.ledger
         self.back_at = 0.0
 
@@ -132,8 +132,4 @@ class Site(Machine):
             self._process.reschedule(0)
 
     def _new_spoke(self) -> Spoke:
-        return Spoke(self._link, self._engine, self._journal, self._world.timing, _silence)
-
-
-def _silence(message: str) -> None:
-    pass
+        return Spoke(self._link, self._engine, self._journal, self._world.timing)

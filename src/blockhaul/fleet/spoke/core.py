@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import random
 import secrets
 import time
@@ -10,26 +11,24 @@ from blockhaul.fleet.protocol import Inventory, Orders, Poll
 from blockhaul.fleet.spoke.engine import Engine
 from blockhaul.fleet.spoke.jobs import Jobs
 from blockhaul.fleet.spoke.journal import Journal
-from blockhaul.fleet.spoke.link import HubLink, Say, Timing
+from blockhaul.fleet.spoke.link import HubLink, Timing
 from blockhaul.fleet.spoke.reports import message_of
 from blockhaul.runtime.units import counted
 
 _LEAST_BETWEEN_POLLS = 0.25  # that bring no news, whatever the hub does
+_log = logging.getLogger(__name__)
 
 
 class Spoke:
     """For one `run`. The link's credential must be enrolled."""
 
-    def __init__(
-        self, link: HubLink, engine: Engine, journal: Journal, timing: Timing, say: Say
-    ) -> None:
+    def __init__(self, link: HubLink, engine: Engine, journal: Journal, timing: Timing) -> None:
         self._link = link
         self._engine = engine
         self._timing = timing
-        self._say = say
         self._session = secrets.token_hex(16)
         self._tasks = asyncio.TaskGroup()
-        self.jobs = Jobs(link, engine, journal, timing, say, self._tasks.create_task)
+        self.jobs = Jobs(link, engine, journal, timing, self._tasks.create_task)
         self.last_contact = 0.0
         """When the hub last answered a poll."""
         self._inventory: Inventory | None = None
@@ -66,14 +65,14 @@ class Spoke:
         try:
             found = await self._engine.discover(self._session)
         except Exception as error:
-            self._say(f"warning: cannot list the sources: {message_of(error)}")
+            _log.warning("cannot list the sources: %s", message_of(error))
             return False
         if found != self._inventory:
             for problem in found.problems:
-                self._say(f"warning: {problem}")
+                _log.warning("%s", problem)
             self._inventory, self.jobs.slots = found, found.slots
             await self._send_inventory()
-            self._say(f"told the hub of {counted(len(found.sources), 'source')}")
+            _log.info("told the hub of %s", counted(len(found.sources), "source"))
         return True
 
     async def _send_inventory(self) -> None:

@@ -11,10 +11,10 @@ from blockhaul.api.sizes import source_sizes
 from blockhaul.fleet import protocol
 from blockhaul.fleet.protocol import Inventory
 from blockhaul.fleet.spoke.discovery import Finding, find
-from blockhaul.fleet.spoke.reports import fitted_text, message_of
+from blockhaul.fleet.spoke.reports import message_of
 from blockhaul.fleet.spoke.settings import Settings, SourceRule
-from blockhaul.fleet.spoke.threads import in_thread
-from blockhaul.runtime.text import host_name
+from blockhaul.runtime.text import fitted_text, host_name
+from blockhaul.runtime.threads import in_thread
 
 _SECONDS_TO_LIST = 60
 _SECONDS_TO_MEASURE = 10

@@ -5,6 +5,7 @@ A job that has succeeded is never run again, and two attempts of one job never o
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Coroutine
@@ -20,7 +21,7 @@ from blockhaul.fleet.protocol import Attempt, Held, Order, Report, Restore, Resu
 from blockhaul.fleet.spoke import reports
 from blockhaul.fleet.spoke.engine import Engine, JobError, Running
 from blockhaul.fleet.spoke.journal import Entry, Journal
-from blockhaul.fleet.spoke.link import HubLink, Say, Timing
+from blockhaul.fleet.spoke.link import HubLink, Timing
 from blockhaul.runtime.errors import CancelledError
 from blockhaul.runtime.units import duration_text
 
@@ -29,6 +30,7 @@ _MOST_CROSSING = 3600  # seconds by which an order may come after the receipt fo
 _MOST_STARTS = 3  # the job itself may be what ends the spoke, as by using up its memory
 
 Start = Callable[[Coroutine[Any, Any, Any]], "asyncio.Task[Any]"]
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -47,14 +49,12 @@ class Jobs:
         engine: Engine,
         journal: Journal,
         timing: Timing,
-        say: Say,
         start: Start,
     ) -> None:
         self._link = link
         self._engine = engine
         self._journal = journal
         self._timing = timing
-        self._say = say
         self._start = start
         self._held: dict[str, _Holding] = {}
         self._working: set[str] = set()  # also those that were given up and have not ended
@@ -93,7 +93,7 @@ class Jobs:
         try:
             attempt = msgspec.json.decode(raw, type=Attempt)
         except ValueError as error:
-            self._say(f"warning: the hub sent an order that names no job ({error})")
+            _log.warning("the hub sent an order that names no job (%s)", error)
             return False
         if attempt.job in self._held or len(self._held) >= _MOST_HELD:
             return False
@@ -137,7 +137,7 @@ class Jobs:
             self._answer(replace(last, attempt=order.attempt))
 
     def _refuse(self, attempt: Attempt, error: JobError) -> None:
-        self._say(f"job {attempt.job} is refused: {error}")
+        _log.warning("job %s is refused: %s", attempt.job, error)
         self._answer(reports.failure(attempt, datetime.now(UTC), error))
 
     def _answer(self, report: Report) -> None:
@@ -153,9 +153,12 @@ class Jobs:
     async def _carry_out(self, entry: Entry, holding: _Holding) -> None:
         order = entry.order
         await self.hub_has_spoken.wait()  # it may have cancelled a job while the spoke was down
-        self._say(f"job {order.job}: {_kind_of(order)}, attempt {order.attempt}")
+        _log.info("job %s: %s, attempt %d", order.job, _kind_of(order), order.attempt)
         report = await self._watch(entry, holding)
-        self._say(f"job {order.job} {report.state}" + f": {report.error}" * bool(report.error))
+        if report.error:
+            _log.warning("job %s %s: %s", order.job, report.state, report.error)
+        else:
+            _log.info("job %s %s", order.job, report.state)
         self.ended[_kind_of(order), report.state] += 1
         await self._remember(replace(entry, report=report))
         await self._deliver(report)
@@ -229,7 +232,7 @@ class Jobs:
         try:
             await self._journal.put(entry)
         except OSError as error:
-            self._say(f"warning: the end of job {entry.order.job} is not on disk: {error}")
+            _log.warning("the end of job %s is not on disk: %s", entry.order.job, error)
 
 
 def _kind_of(order: Order) -> str:

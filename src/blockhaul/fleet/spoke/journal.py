@@ -2,15 +2,16 @@
 
 import asyncio
 import hashlib
+import logging
 from pathlib import Path
 
 import msgspec
 
 from blockhaul.fleet.protocol import Order, Report
-from blockhaul.fleet.spoke.link import Say
 from blockhaul.runtime.newfile import NewFile
 
 _MOST_CLOSED = 1000
+_log = logging.getLogger(__name__)
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -49,7 +50,7 @@ class DirectoryJournal(Journal):
 
     misses_nothing = True
 
-    def __init__(self, folder: Path, say: Say) -> None:
+    def __init__(self, folder: Path) -> None:
         super().__init__()
         self._folder = folder
         for path in sorted(folder.glob("*.json"), key=lambda path: path.stat().st_mtime_ns):
@@ -58,7 +59,7 @@ class DirectoryJournal(Journal):
                 self.entries[entry.order.job] = entry
             except (OSError, ValueError) as error:
                 self.misses_nothing = False
-                say(f"warning: the record of a job is unreadable ({error}); remove {path}")
+                _log.warning("the record of a job is unreadable (%s); remove %s", error, path)
 
     async def _store(self, entry: Entry, dropped: list[str]) -> None:
         def store() -> None:

@@ -1,13 +1,12 @@
 """The spoke's requests to its hub. It only ever connects outward, and follows no redirect."""
 
 import asyncio
+import logging
 import random
 import secrets
-import ssl
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
-from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
@@ -15,10 +14,9 @@ import msgspec
 from blockhaul import __version__
 from blockhaul.fleet import protocol
 from blockhaul.fleet.protocol import Enrolled, Inventory, Orders, Poll, Receipt, Refusal, Report
-from blockhaul.runtime.addresses import is_loopback
 from blockhaul.runtime.backoff import pauses
-from blockhaul.runtime.errors import BlockhaulError, UsageError
-from blockhaul.runtime.text import path_text
+from blockhaul.runtime.errors import BlockhaulError
+from blockhaul.runtime.tls import trusting
 
 _MOST_PATIENCE = 16  # times that of a first try
 _ACTIONS = {
@@ -29,7 +27,7 @@ _ACTIONS = {
 }
 
 _Reply = TypeVar("_Reply")
-Say = Callable[[str], None]
+_log = logging.getLogger(__name__)
 
 
 class UnavailableError(BlockhaulError):
@@ -66,14 +64,12 @@ class HubLink:
         urls: Sequence[str],
         credential: str,
         timing: Timing,
-        say: Say,
     ) -> None:
         self._session = session
         self._urls = [url.rstrip("/") for url in urls]
         self._replica = random.randrange(len(urls))
         self._credential = credential
         self._timing = timing
-        self._say = say
         self._troubles: dict[str, str] = {}
 
     async def enrol(self, token: str, name: str) -> Enrolled:
@@ -124,11 +120,11 @@ class HubLink:
                 self._replica = (replica + 1) % len(self._urls)
                 if self._troubles.get(key := f"{action} {replica}") != str(error):
                     self._troubles[key] = str(error)
-                    self._say(f"warning: cannot {action} at {self._urls[replica]}: {error}")
+                    _log.warning("cannot %s at %s: %s", action, self._urls[replica], error)
                 await asyncio.sleep(next(backoff))
             else:
                 if mended := [key for key in self._troubles if key.startswith(action)]:
-                    self._say(f"can {action} again")
+                    _log.info("can %s again", action)
                     for key in mended:
                         del self._troubles[key]
                 return reply
@@ -195,33 +191,9 @@ def new_credential() -> str:
 
 def open_session(ca_file: str | None = None, proxy: str | None = None) -> aiohttp.ClientSession:
     """With a `ca_file`, no other authority is trusted. Many links may share one session."""
-    try:
-        context = ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        raise UsageError(
-            f"cannot load the certificates in {path_text(ca_file or '')}: {error.strerror}; "
-            "give a PEM file of the authority that signed the hub's"
-        ) from None
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(ssl=context, limit=0),
+        connector=aiohttp.TCPConnector(ssl=trusting(ca_file), limit=0),
         proxy=proxy,
         cookie_jar=aiohttp.DummyCookieJar(),
         headers={"User-Agent": f"blockhaul/{__version__}"},
     )
-
-
-def check_hub_url(url: str, *, insecure: bool = False) -> None:
-    """No message repeats it, since a token may have been put there."""
-    try:
-        parts = urlsplit(url)
-        is_sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        (parts.hostname or "").encode("idna")
-    except ValueError:
-        is_sound = False
-    if not is_sound or not url.isprintable() or set(url) & set("@?# "):
-        raise UsageError("the hub's address is wrong; write https://HOST:PORT, and nothing else")
-    if parts.scheme == "http" and not (insecure or is_loopback(parts.hostname or "")):
-        raise UsageError(
-            "over http://, anyone on the way could read the credential and give orders; write "
-            "https://, or set insecure = true on a network that you trust"
-        )

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -15,37 +16,34 @@ from blockhaul.fleet.protocol import Inventory, Order, Result
 from blockhaul.fleet.spoke.engine import Engine, Running
 from blockhaul.fleet.spoke.gate import Gate
 from blockhaul.fleet.spoke.inventory import Stocktaker
-from blockhaul.fleet.spoke.link import Say
-from blockhaul.fleet.spoke.reports import fitted_text
 from blockhaul.fleet.spoke.settings import Settings
-from blockhaul.fleet.spoke.threads import in_thread
 from blockhaul.fleet.spoke.work import Work
 from blockhaul.runtime.budget import MIN_MEMORY
+from blockhaul.runtime.text import fitted_text
+from blockhaul.runtime.threads import in_thread
 
 _SECONDS_TO_CLEAN_UP = 10
 
 _Value = TypeVar("_Value")
+_log = logging.getLogger(__name__)
 
 
 class RealEngine(Engine):
     """`name` is the spoke's. By default it starts the names of its snapshots."""
 
-    def __init__(
-        self, settings: Settings, name: str, say: Say, meters: Sequence[Meter] = ()
-    ) -> None:
+    def __init__(self, settings: Settings, name: str, meters: Sequence[Meter] = ()) -> None:
         prefix = settings.file.name_prefix
         prefix = f"{name}:" if prefix is None else prefix
         self._settings = settings
         self._gate = Gate(settings, prefix)
         self._stocktaker = Stocktaker(settings, prefix)
-        self._say = say
         self._meters = meters
 
     async def discover(self, session: str) -> Inventory:
         return await self._stocktaker.take(session)
 
     async def run(self, order: Order, running: Running) -> Result:
-        watcher = _Watcher(order, running, self._say)
+        watcher = _Watcher(order, running)
         watcher.meters = self._meters
         try:
             result = await self._attend(self._work(order, watcher).run, watcher, running)
@@ -57,7 +55,7 @@ class RealEngine(Engine):
 
     async def committed(self, order: Order, running: Running) -> Result | None:
         # Also after a cancellation, or a snapshot that exists would be reported as none.
-        watcher = _Watcher(order, running, self._say)
+        watcher = _Watcher(order, running)
         stoppable = Running() if running.stop.is_set() else running
         result = await self._attend(self._work(order, watcher).committed, watcher, stoppable)
         return result and replace(result, warnings=tuple(watcher.warnings))
@@ -100,10 +98,9 @@ def budget_for(shared: api.Budget, limits: protocol.Limits) -> api.Budget:
 
 
 class _Watcher(api.Observer):
-    def __init__(self, order: Order, running: Running, say: Say) -> None:
+    def __init__(self, order: Order, running: Running) -> None:
         self._job = order.job
         self._running = running
-        self._say = say
         self.cancellation = self._cancellation = api.Cancellation()
         self.cancel = self._cancellation.cancel
         self.warnings: dict[str, None] = {}
@@ -116,8 +113,8 @@ class _Watcher(api.Observer):
 
     def note(self, message: str) -> None:
         self._running.alive()
-        self._say(f"job {self._job}: {message}")
+        _log.info("job %s: %s", self._job, message)
 
     def warning(self, message: str) -> None:
         self.warnings[message] = None
-        self._say(f"job {self._job}: warning: {message}")
+        _log.warning("job %s: %s", self._job, message)

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from blockhaul.fleet.protocol import Attempt, Report, Result
 from blockhaul.fleet.spoke.engine import JobError
 from blockhaul.runtime import errors
+from blockhaul.runtime.text import fitted_text
 
-_MOST_CHARACTERS = 2000
 _MOST_WARNINGS = 20
 _PERMANENT = (
     errors.UsageError,
@@ -53,12 +53,6 @@ def failure(attempt: Attempt, started: datetime, error: BaseException) -> Report
 def message_of(error: BaseException) -> str:
     is_ours = isinstance(error, errors.BlockhaulError)
     return str(error) if is_ours else f"{type(error).__name__}: {error}"
-
-
-def fitted_text(text: str, most: int = _MOST_CHARACTERS) -> str:
-    """A file's name may hold what is not UTF-8, and no database takes a NUL."""
-    text = text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
-    return text if len(text) <= most else text[: most - 1] + "…"
 
 
 def _fitted(result: Result) -> Result:

@@ -1,35 +1,29 @@
 """Reading the spoke's file. All that can be wrong in it is refused before the hub is asked."""
 
-import contextlib
 import math
 import os
-import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec.structs import asdict
 
 from blockhaul.api import Budget, Limits, RetryPolicy, S3Access, UsageError
 from blockhaul.api.settings import check_setting
 from blockhaul.fleet.spoke.file import RepositoryTable, SourceTable, SpokeFile, Word
-from blockhaul.fleet.spoke.link import Timing, check_hub_url
+from blockhaul.fleet.spoke.link import Timing
 from blockhaul.fleet.spoke.patterns import Pattern
 from blockhaul.fleet.spoke.repositories import KnownRepository
-from blockhaul.runtime.addresses import parse_address
+from blockhaul.runtime.addresses import parse_host_and_port
 from blockhaul.runtime.ownership import other_writers
-from blockhaul.runtime.settings_file import read_toml, shaped
+from blockhaul.runtime.settings_file import at_key, parsed, parsed_duration, read_toml, shaped
 from blockhaul.runtime.text import path_text, system_text
 from blockhaul.runtime.units import parse_duration, parse_iops, parse_rate, parse_size
 
 COMMAND = "command:"
-_SYSTEM_FILE = "/etc/blockhaul/spoke.toml"
 _SYSTEM_STATE = "/var/lib/blockhaul/spoke"
-_PROXY = r"(?a)https?://([\w.~%:!*+=-]+@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?/?"
 _MOST_OWN_LABELS = 60  # discovery adds some
-
-_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -64,43 +58,13 @@ class Settings:
     commands: Mapping[str, str]
 
 
-def find_file(given: str | None) -> str:
-    if given := given or os.environ.get("BLOCKHAUL_SPOKE_CONFIG"):
-        return os.path.abspath(given)
-    import platformdirs
-
-    places = [str(platformdirs.user_config_path("blockhaul") / "spoke.toml"), _SYSTEM_FILE]
-    if found := next(filter(os.path.lexists, places), None):
-        return found
-    raise UsageError(f"there is no {' and no '.join(places)}; write one, or give --config FILE")
-
-
 def read_spoke_file(path: str) -> Settings:
     document, status = read_toml(path := os.path.abspath(path))
     if found := other_writers(path, status):
         problem, step = found
         raise UsageError(f"{problem}, and this file says what the hub may do here; {step}")
-    with _at(path_text(path)):
+    with at_key(path_text(path)):
         return _Reader(path, shaped(document, SpokeFile)).settings()
-
-
-@contextlib.contextmanager
-def _at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"{place}: {error}") from None
-
-
-def _parsed(key: str, parse: Callable[[str], _Value], text: object) -> _Value:
-    with _at(key):
-        return parse(str(text))
-
-
-def _seconds(key: str, text: str, least: float, most: float = 366 * 86400) -> float:
-    if not least <= (seconds := _parsed(key, parse_duration, text)) <= most:
-        raise UsageError(f"{key} must be from {least:g}s to {most / 86400:g}d, not {text}")
-    return seconds
 
 
 class _Reader:
@@ -111,13 +75,7 @@ class _Reader:
 
     def settings(self) -> Settings:
         file = self._file
-        hubs = (file.hub,) if isinstance(file.hub, str) else file.hub
-        for hub in hubs:
-            check_hub_url(hub, insecure=file.insecure)
-            if file.ca_file and not hub.lower().startswith("https:"):
-                raise UsageError("there is a ca-file, and the hub has no TLS; write https://")
-        if file.proxy and not re.fullmatch(_PROXY, file.proxy):
-            raise UsageError("the proxy's address is wrong; write http://HOST:PORT")
+        hubs = file.checked_hubs()
         if not file.repositories:
             raise UsageError("there is no repository; add a table such as [repositories.main]")
         return Settings(
@@ -129,8 +87,8 @@ class _Reader:
             state=self._located(file.state) or _default_state(),
             budget=self._budget(),
             timing=Timing(
-                discover_every=_seconds("discover-every", file.discover_every, 1),
-                stall_after=_seconds("stall-after", file.stall_after, 1),
+                discover_every=parsed_duration("discover-every", file.discover_every, 1),
+                stall_after=parsed_duration("stall-after", file.stall_after, 1),
             ),
             metrics_listen=self._metrics_address(),
             repositories={name: self._repository(name) for name in file.repositories},
@@ -149,26 +107,23 @@ class _Reader:
         return f"cd {shlex.quote(self._folder)} || exit; {system_text(text)}"
 
     def _metrics_address(self) -> tuple[str, int] | None:
-        if (given := self._file.metrics_listen) is None:
-            return None
-        if isinstance(address := _parsed("metrics-listen", parse_address, given), str):
-            raise UsageError("metrics-listen takes [HOST:]PORT, such as 9877 or 0.0.0.0:9877")
-        return address
+        given = self._file.metrics_listen
+        return None if given is None else parse_host_and_port(str(given), "metrics-listen")
 
     def _budget(self) -> Budget:
         file, rates = self._file, {}
         for name in ("upload", "download", "read", "iops"):
             parse = parse_iops if name == "iops" else parse_rate
-            rate = _parsed(f"limit-{name}", parse, getattr(file, f"limit_{name}"))
+            rate = parsed(f"limit-{name}", parse, getattr(file, f"limit_{name}"))
             rates[name] = None if math.isinf(rate) else rate
         given: dict[str, Any] = {} if file.cpus is None else {"cpus": file.cpus}
         if file.memory:
-            given["memory"] = _parsed("memory", parse_size, file.memory)
+            given["memory"] = parsed("memory", parse_size, file.memory)
         return Budget(**given, shared_by=file.jobs, limits=Limits(**rates))
 
     def _repository(self, name: str) -> KnownRepository:
         table = shaped(self._file.repositories[name], RepositoryTable, f"repositories.{name}")
-        with _at(f"repositories.{name}"):
+        with at_key(f"repositories.{name}"):
             secrets = (table.key_file, table.password_file, table.password_command)
             if sum(each is not None for each in secrets) != 1:
                 raise UsageError("give one of key-file, password-file and password-command")
@@ -180,7 +135,7 @@ class _Reader:
             check_setting("rdma", table.rdma)
             retry = None
             if table.retry_for:
-                seconds = _seconds("retry-for", table.retry_for, 0)
+                seconds = parsed_duration("retry-for", table.retry_for, 0)
                 retry = RetryPolicy(faults=seconds, throttling=seconds)
             return KnownRepository(
                 location=table.location if is_remote else str(self._located(table.location)),
@@ -188,18 +143,18 @@ class _Reader:
                 password_file=self._located(table.password_file),
                 password_command=table.password_command and self._command(table.password_command),
                 s3=S3Access(**s3),
-                timeout=_seconds("timeout", table.timeout, 0.001, 86400),
+                timeout=parsed_duration("timeout", table.timeout, 0.001, 86400),
                 retry=retry,
                 rdma=table.rdma,
                 known_as=table.known_as,
                 allow=table.allow,
-                least_grace=_parsed("least-grace", parse_duration, table.least_grace),
-                keep_within=_parsed("keep-within", parse_duration, table.keep_within),
+                least_grace=parsed("least-grace", parse_duration, table.least_grace),
+                keep_within=parsed("keep-within", parse_duration, table.keep_within),
             )
 
     def _source(self, number: int) -> SourceRule:
         table = self._file.sources[number]
-        with _at(f"sources[{number}]"):
+        with at_key(f"sources[{number}]"):
             if len(table.labels) > _MOST_OWN_LABELS:
                 raise UsageError(f"a source may have {_MOST_OWN_LABELS} labels; give fewer")
             check_setting("exclude", table.exclude)
@@ -216,7 +171,7 @@ class _Reader:
 
     def _target(self, number: int) -> TargetRule:
         table = self._file.targets[number]
-        with _at(f"targets[{number}]"):
+        with at_key(f"targets[{number}]"):
             text = system_text(table.match)
             pattern = Pattern.parse(text, self._folder, follow_links=table.follow_links)
         return TargetRule(pattern, table.overwrite)

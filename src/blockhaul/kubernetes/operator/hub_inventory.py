@@ -38,11 +38,11 @@ async def take_inventory(context: Context, file: SpokeFile, session: str) -> pro
         version=__version__,
         host=context.settings.cluster_name,
         labels=file.labels,
-        slots=file.slots,
+        slots=file.jobs,
         sources=tuple(sources[: protocol.MOST_SOURCES]),
         repositories=tuple(repositories[:_MOST_REPOSITORIES]),
-        kinds=("backup", "prune", *["restore"] * bool(file.restore_to)),
-        targets=file.restore_to,
+        kinds=("backup", "prune", *["restore"] * bool(file.targets)),
+        targets=tuple(each.match for each in file.targets),
         problems=("there are too many PVCs or Repositories; narrow namespaces",) * is_cut,
     )
 

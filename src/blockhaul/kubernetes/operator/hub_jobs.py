@@ -89,10 +89,11 @@ class ClusterEngine(Engine):
         running: Running,
     ) -> protocol.Result:
         kind, name = _locate(task.target, repository)
-        if not any(fnmatchcase(task.target, each) for each in self._file.restore_to):
-            raise JobError(f"the cluster allows no restore to {task.target}; see its restore-to")
-        if task.overwrite and not self._file.overwrite:
-            raise JobError("the cluster allows its hub to overwrite nothing; restore to a new name")
+        rules = [each for each in self._file.targets if fnmatchcase(task.target, each.match)]
+        if not rules:
+            raise JobError(f"the cluster allows no restore to {task.target}; add it to [[targets]]")
+        if task.overwrite and not any(each.overwrite for each in rules):
+            raise JobError(f"the cluster lets nothing overwrite {task.target}; choose a new name")
         if task.member or task.paths:
             raise JobError("a cluster restores whole snapshots; leave the member and the paths out")
         describe = orders.Describe(snapshot=task.snapshot)

@@ -6,7 +6,8 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
 
-from blockhaul.runtime.errors import UsageError
+from blockhaul.runtime.addresses import HostAndPort, bind
+from blockhaul.runtime.probes import Probes
 
 
 class Metrics:
@@ -25,7 +26,7 @@ class Metrics:
         self.runs = self._counter(
             "runs", "Backups and Restores that ended", "kind", "namespace", "phase"
         )
-        self.bytes = self._counter("bytes", "That movers handled", "namespace", "direction")
+        self.bytes = self._counter("bytes", "That movers handled", "namespace", "kind")
         self.failures = self._counter("failures", "Passes that had to be repeated", "kind")
 
     def set_ready(self, is_ready: bool) -> None:
@@ -38,31 +39,20 @@ class Metrics:
         return Counter(f"blockhaul_operator_{name}", meaning, labels, registry=self.registry)
 
     @contextlib.asynccontextmanager
-    async def serving(self, host: str, port: int) -> AsyncIterator[int]:
+    async def serving(self, address: HostAndPort) -> AsyncIterator[int]:
         """Yields the port."""
-        application = web.Application()
-        handlers = {"/healthz": self._health, "/readyz": self._readiness, "/metrics": self._text}
-        application.add_routes(web.get(path, handler) for path, handler in handlers.items())
-        runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
-        await runner.setup()
-        try:
+        with bind(address, dual_stack=True) as listener:
+            answer = Probes(self._why_not_ready, self._page).answer
+            runner = web.ServerRunner(web.Server(answer, access_log=None), shutdown_timeout=1)
+            await runner.setup()
             try:
-                await web.TCPSite(runner, host, port).start()
-            except OSError as error:
-                raise UsageError(
-                    f"cannot listen on {host}:{port}: {error.strerror}; change --metrics-listen"
-                ) from None
-            yield runner.addresses[0][1]
-        finally:
-            await runner.cleanup()
+                await web.SockSite(runner, listener).start()
+                yield listener.getsockname()[1]
+            finally:
+                await runner.cleanup()
 
-    async def _health(self, request: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
+    async def _why_not_ready(self) -> str | None:
+        return None if self._is_ready else "the Lease has not been read"
 
-    async def _readiness(self, request: web.Request) -> web.Response:
-        if self._is_ready:
-            return web.Response(text="ok\n")
-        return web.Response(status=503, text="the Lease has not been read\n")
-
-    async def _text(self, request: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(self.registry), content_type="text/plain")
+    async def _page(self) -> bytes:
+        return generate_latest(self.registry)

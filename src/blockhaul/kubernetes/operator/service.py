@@ -48,7 +48,7 @@ async def serve(settings: Settings, address: tuple[str, int], hub: Enrolment | N
     lease = Leadership(cluster, settings.namespace, identity, metrics.set_ready)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(cluster.close)
-        port = await stack.enter_async_context(metrics.serving(*address))
+        port = await stack.enter_async_context(metrics.serving(address))
         _log.info("probes and metrics are on port %d", port)
         await _check_installation(cluster)
         stack.push_async_callback(lease.resign)

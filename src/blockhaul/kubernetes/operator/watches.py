@@ -1,7 +1,6 @@
 """kopf's watches. An event only says which objects to look at, so one that is missed costs time."""
 
 import asyncio
-import concurrent.futures
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,6 +21,7 @@ from blockhaul.kubernetes.operator.kinds import (
 from blockhaul.kubernetes.operator.movers import HUB_GROUP
 from blockhaul.kubernetes.operator.queue import Key, Queue
 from blockhaul.runtime.errors import BlockhaulError
+from blockhaul.runtime.threads import in_thread
 
 SLOTS = Key(Kind("", "Slots", ""), "", "")
 _OURS = {each.name: each for each in (REPOSITORY, SCHEDULE, BACKUP, RESTORE, MOVE)}
@@ -32,7 +32,6 @@ _OnChange = Callable[[Kind, Body, bool], None]
 async def watch(queue: Queue) -> None:
     """On its way out kopf cancels every task of its loop, thaws too. So it gets its own thread."""
     loop, stop = asyncio.get_running_loop(), threading.Event()
-    ended: concurrent.futures.Future[None] = concurrent.futures.Future()
 
     def on_change(kind: Kind, body: Body, is_gone: bool) -> None:
         if not stop.is_set():
@@ -43,14 +42,11 @@ async def watch(queue: Queue) -> None:
         try:
             kopf.run(registry=registry, settings=settings, clusterwide=True)
         except Exception as error:
-            ended.set_exception(BlockhaulError(f"the cluster cannot be watched: {error!r:.500}"))
-        else:
-            ended.set_exception(BlockhaulError("the watches have ended; start the operator again"))
+            raise BlockhaulError(f"the cluster cannot be watched: {error!r:.500}") from None
+        raise BlockhaulError("the watches have ended; start the operator again")
 
-    ended.set_running_or_notify_cancel()
-    threading.Thread(target=run, name="kopf", daemon=True).start()
     try:
-        await asyncio.wrap_future(ended)
+        await in_thread(run)
     finally:
         stop.set()
 

@@ -6,7 +6,7 @@
 
 {{/*
 The rest take a part: a dict of "root", its "name", its "values", and its "probes". Those are
-the "port" and "scheme" of /metrics, and the paths "live" and "ready" there.
+the "port" and "scheme" of /metrics, /healthz and /readyz.
 */}}
 
 {{- define "blockhaul.name" -}}
@@ -88,15 +88,15 @@ securityContext:
 terminationMessagePolicy: FallbackToLogsOnError
 {{- with .probes }}
 startupProbe:
-  httpGet: {path: {{ .live }}, port: {{ .port }}, scheme: {{ .scheme }}}
+  httpGet: {path: /healthz, port: {{ .port }}, scheme: {{ .scheme }}}
   periodSeconds: 2
   failureThreshold: 150
 livenessProbe:
-  httpGet: {path: {{ .live }}, port: {{ .port }}, scheme: {{ .scheme }}}
+  httpGet: {path: /healthz, port: {{ .port }}, scheme: {{ .scheme }}}
   timeoutSeconds: 5
   failureThreshold: 6
 readinessProbe:
-  httpGet: {path: {{ .ready }}, port: {{ .port }}, scheme: {{ .scheme }}}
+  httpGet: {path: /readyz, port: {{ .port }}, scheme: {{ .scheme }}}
   periodSeconds: 5
   timeoutSeconds: 5
 {{- end }}

@@ -10,7 +10,7 @@
 {{- fail "set either gateway.tlsSecret, or gateway.insecure=true for plain HTTP" }}
 {{- end }}
 {{- $tenants := required "name a Secret that holds tenants.toml in gateway.tenantsSecret" $values.tenantsSecret }}
-{{- $probes := dict "port" 9877 "scheme" "HTTP" "live" "/-/live" "ready" "/-/ready" }}
+{{- $probes := dict "port" 9877 "scheme" "HTTP" }}
 {{- $part := dict "root" $ "name" "gateway" "values" $values "probes" $probes }}
 {{- /* A lone replica's PVC may not be attached to two nodes. */}}
 {{- $_ := set $part "recreate" (and $values.claim (eq (int $values.replicas) 1)) }}

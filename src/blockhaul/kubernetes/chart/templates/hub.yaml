@@ -11,7 +11,7 @@
 {{- end }}
 {{- $_ := required "name a Secret that holds the first admin's token in hub.adminSecret" $values.adminSecret }}
 {{- $secrets := dict "admin" $values.adminSecret "database" $values.databaseSecret "webhook" $values.webhookSecret "tls" $values.tlsSecret }}
-{{- $probes := dict "port" 8420 "scheme" (ternary "HTTP" "HTTPS" $values.insecure) "live" "/healthz" "ready" "/readyz" }}
+{{- $probes := dict "port" 8420 "scheme" (ternary "HTTP" "HTTPS" $values.insecure) }}
 {{- $part := dict "root" $ "name" "hub" "values" $values "probes" $probes "recreate" (not $values.database) }}
 {{ include "blockhaul.deployment" $part }}
       automountServiceAccountToken: false

@@ -1,6 +1,6 @@
 {{- if .Values.operator.enabled }}
 {{- $values := .Values.operator }}
-{{- $probes := dict "port" 8080 "scheme" "HTTP" "live" "/healthz" "ready" "/readyz" }}
+{{- $probes := dict "port" 8080 "scheme" "HTTP" }}
 {{- $part := dict "root" $ "name" "operator" "values" $values "probes" $probes }}
 {{ include "blockhaul.deployment" $part }}
       serviceAccountName: blockhaul-operator

@@ -1,4 +1,4 @@
-"""Blocking work beside the event loop."""
+"""Blocking work beside a service's event loop. The workers of a job are a `Pool`."""
 
 import asyncio
 import threading
@@ -20,5 +20,5 @@ def in_thread(work: Callable[[], _Value]) -> asyncio.Future[_Value]:
         except Exception as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="job", daemon=True).start()
+    threading.Thread(target=run, name="blockhaul-aside", daemon=True).start()
     return asyncio.wrap_future(future)

@@ -1,19 +1,25 @@
 """A value that is read from files, and again when they change. A bad change leaves it as it was."""
 
+import logging
 import os
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from blockhaul.gateway.settings import File
 from blockhaul.runtime.errors import UsageError
+
+File = str | os.PathLike[str]
+WillRead = Callable[[File], None]
+REFRESH_EVERY = 0.5
 
 _Value = TypeVar("_Value")
 _Stamp = tuple[int, ...]
+_log = logging.getLogger(__name__)
 
 
 class Watched(Generic[_Value]):
-    def __init__(self, read: Callable[[Callable[[File], None]], _Value]) -> None:
+    def __init__(self, what: str, read: Callable[[WillRead], _Value]) -> None:
         """`read` calls its argument with each file that it is about to read."""
+        self._what = what
         self._read = read
         self._stamps: dict[File, _Stamp] = {}
         self._seen: dict[File, _Stamp] = {}
@@ -36,6 +42,15 @@ class Watched(Generic[_Value]):
             raise
         self.is_current = True
         return True
+
+    def keep_current(self, *, force: bool = False, quietly: bool = False) -> None:
+        """A refresh whose outcome goes to the log."""
+        try:
+            if self.refresh(force=force) and not quietly:
+                _log.info("read %s again", self._what)
+        except UsageError as error:
+            if not quietly:
+                _log.warning("%s. Until then, the server keeps what it had", error)
 
     def _note(self, path: File) -> None:
         self._stamps[path] = _stamp(path)
