@@ -76,7 +76,7 @@ class Reader:
         self.keyring, self.key_info = self.unlock(password, key_file)
         self.config = unpack(self.unseal(outer["sealed"], "config"))
         check(all(self.config[f] == outer[f] for f in ("version", "repository")), "altered config")
-        check(not self.config["features"], "unknown feature")
+        check(set(self.config["features"]) <= {"storage-class", "object-lock"}, "unknown feature")
 
     def names(self, area, pattern):
         paths = (path for path in (self.directory / area).rglob("*") if path.is_file())
@@ -106,6 +106,8 @@ class Reader:
 
     def unlock(self, password, key_file):
         for name in self.names("keys", "[0-9a-f]{16}"):
+            if (self.directory / f"{name}.removed").exists():
+                continue
             try:
                 record = self.enclosed(name)
                 if not (key := wrapping_key(record, password, key_file)):

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from blockhaul import KeyFile, Password, Repository, StreamSource, WriteOnlyError
-from tests.format.reader import Reader
+from blockhaul import KeyFile, Password, Repository, StreamSource, WriteOnlyError, WrongSecretError
+from blockhaul.repository.locks import recorded_date
+from tests.format.reader import Reader, ReadError
 from tests.support.rig import BLOCK
 from tests.support.volumes import PlainSource, SparseVolume
 
@@ -108,6 +109,21 @@ def test_what_forget_pin_prune_copy_and_verify_wrote_still_holds(tmp_path):
             )
         assert restored(repository, copied, copied.members[0]) == volumes()[2]["system"].content()
         assert repository.verify(read_data=True).ok
+
+
+def test_a_download_of_a_locked_bucket_restores_and_its_removed_key_stays_out(tmp_path):
+    folder = shutil.copytree(FROZEN / "1-locked", tmp_path / "copy")
+    with Repository.open(folder / "repository", KeyFile(folder / "full.key")) as repository:
+        assert (repository.object_lock, repository.object_lock_mode) == (86400, "governance")
+        assert repository.storage_class == "REDUCED_REDUNDANCY"
+        assert len(repository.keys()) == 1
+        assert recorded_date(repository._repo.store, repository._repo.sealer) == 1798651472
+        repository.restore("disk", stream := io.BytesIO())
+    assert stream.getvalue() == b"locked " * 3000
+    with pytest.raises(WrongSecretError):
+        Repository.open(folder / "repository", KeyFile(folder / "removed.key"))
+    with pytest.raises(ReadError):
+        Reader(folder / "repository", key_file=folder / "removed.key")
 
 
 def frozen_files():
