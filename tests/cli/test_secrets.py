@@ -25,6 +25,18 @@ def test_one_password_opens_from_a_prompt_a_file_a_command_and_the_environment(b
     assert material() == b"wrong"
 
 
+def test_a_variable_names_the_key_file_unless_an_option_names_a_secret(bare, monkeypatch):
+    monkeypatch.setenv("BLOCKHAUL_KEY_FILE", "site.key")
+    assert "generated the key file site.key" in bare("init", "-r", "repo").err
+    assert bare("key", "add", "-r", "repo").failed(2, "no new secret")
+    assert material() == material("--key-file", "site.key")
+    assert material("--password-command", "echo typed") == b"typed"
+    monkeypatch.setenv("BLOCKHAUL_PASSWORD", PASSWORD)
+    assert bare("stats", "-r", "repo").failed(2, "both set")
+    monkeypatch.setenv("BLOCKHAUL_KEY_FILE", "")
+    assert bare("stats", "-r", "repo").failed(2, "BLOCKHAUL_KEY_FILE is empty")
+
+
 def test_a_new_password_comes_from_its_own_variable(bare, cli, monkeypatch):
     monkeypatch.setenv("BLOCKHAUL_PASSWORD", "not this one")
     monkeypatch.setenv("BLOCKHAUL_NEW_PASSWORD", PASSWORD)

@@ -6,7 +6,7 @@ the engine.
 
 from blockhaul.api.importing import OldRepository
 from blockhaul.api.passwords import password_from_command, password_from_file
-from blockhaul.api.repository import Repository
+from blockhaul.api.repository import Repository, find_repositories
 from blockhaul.engine.backup import BackupResult
 from blockhaul.engine.catalog import Member, Snapshot
 from blockhaul.engine.copy import Copied, CopyResult
@@ -150,6 +150,7 @@ __all__ = [
     "WritableVolume",
     "WriteOnlyError",
     "WrongSecretError",
+    "find_repositories",
     "find_sources",
     "open_source",
     "password_from_command",

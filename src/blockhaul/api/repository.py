@@ -156,6 +156,23 @@ class Repository(
             return remove_key(repo, key_id, dry_run=dry_run)
 
 
+def find_repositories(
+    location: Location,
+    *,
+    as_of: datetime | str | None = None,
+    s3: S3Access | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    retry: RetryPolicy | None = None,
+    observer: Observer | None = None,
+) -> list[str]:
+    """The locations of the repositories at or below `location`. It needs no secret."""
+    from blockhaul.repository.finding import find_repos  # a backup does without
+
+    moment = None if as_of is None else _unix_time(as_of)
+    with _connect(location, timeout, "off", s3) as store, contextlib.closing(store):
+        return find_repos(store, retry or RetryPolicy(), Job(observer=observer), moment)
+
+
 @contextlib.contextmanager
 def _connect(
     location: Location | Store, timeout: float, rdma: Rdma | str, s3: S3Access | None

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Callable
 from typing import Self
 
@@ -147,29 +148,54 @@ def open_repo(
     ask: Callable[[], Secret],
     as_of: float | None = None,
 ) -> Repo:
-    if as_of is not None:
-        backend = _past(backend, retry, job, as_of)
-    store = _wrap(backend, job, retry, reached=False)
+    backend, store = reach_store(backend, retry, job, as_of)
     try:
         outer = decode_config(store.get(CONFIG))
+    except DamageError as error:
+        if as_of is None and (way_back := _way_back(store)):
+            raise DamageError(f"{error}; {way_back}") from None
+        raise
     except ObjectMissingError:
         if as_of is not None:
             raise NoRepositoryError(
                 f"there was no repository at {store.location} at that time; "
                 "check the location, or give another time"
             ) from None
+        way_back = _way_back(store)
         if any(store.list("snapshots/")) and any(store.list(KEYS)):
-            raise DamageError(
-                f"{store.location} has snapshots but no {CONFIG}; put that object back from a copy"
-            ) from None
-        raise NoRepositoryError(
-            f"there is no repository at {store.location}; "
-            "check the location, or create one with `blockhaul init`"
-        ) from None
+            step = way_back or "put that object back from a copy"
+            raise DamageError(f"{store.location} has snapshots but no {CONFIG}; {step}") from None
+        step = way_back or (
+            "check the location, look for others with `blockhaul repositories`, or create one "
+            "with `blockhaul init`"
+        )
+        raise NoRepositoryError(f"there is no repository at {store.location}; {step}") from None
     key_id, keyring = unlock(store, outer.repository, ask())
     config = open_config(outer, Sealer(keyring.metadata_key, outer.repository))
     store.place(placement_rule(config))
     return Repo(backend, retry, job, config, key_id, keyring)
+
+
+def reach_store(
+    backend: Store, retry: RetryPolicy, job: Job, as_of: float | None
+) -> tuple[Store, Store]:
+    """The back end as it is or was, and the store through which a job first asks it."""
+    if as_of is not None:
+        backend = _past(backend, retry, job, as_of)
+    return backend, _wrap(backend, job, retry, reached=False)
+
+
+def _way_back(store: Store) -> str | None:
+    """What to do, if the store still has a config that was deleted or overwritten."""
+    with contextlib.suppress(StoreError):  # the error at hand matters more
+        for name, versions in store.history_page(CONFIG, None)[0] if store.is_versioned() else ():
+            if name == CONFIG and len(versions) > 1 and not versions[-1].is_marker:
+                moment = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(versions[-2].time))
+                return (
+                    f"the bucket still has the {CONFIG} that was deleted or overwritten at "
+                    f"{moment}, so give --as-of an earlier time"
+                )
+    return None
 
 
 def _past(backend: Store, retry: RetryPolicy, job: Job, moment: float) -> Store:

@@ -137,6 +137,10 @@ class Store(ABC):
 
     # The rest is optional. The defaults are those of a store with no classes, versions or locks.
 
+    def token_after(self, name: str) -> str | None:
+        """For a page that starts after `name`, if a listing can leap ahead. Sends nothing."""
+        return None
+
     def now(self) -> float:
         """The clock that locks go by, as the last reply showed it. Sends nothing."""
         return time.time()

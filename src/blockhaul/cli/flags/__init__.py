@@ -13,6 +13,7 @@ COMMANDS = {
     "restore": restores.RESTORE,
     "export": export.EXPORT,
     "commit": export.COMMIT,
+    "repositories": restores.REPOSITORIES,
     "snapshots": restores.SNAPSHOTS,
     "ls": restores.LS,
     "diff": restores.DIFF,

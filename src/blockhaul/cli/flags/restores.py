@@ -33,6 +33,14 @@ def _check_snapshots(arguments: Namespace) -> None:
         raise UsageError("--stale is about snapshots that are not forgotten; give one of the two")
 
 
+REPOSITORIES = Command(
+    "find the repositories in a bucket or a directory",
+    "s3://backups",
+    Flag("LOCATION", "a directory, s3://bucket or s3://bucket/prefix; no secret is needed"),
+    shared.AS_OF,
+    shared.JSON,
+    *shared.PATIENCE,
+)
 SNAPSHOTS = Command(
     "list snapshots",
     "--stale 26h",

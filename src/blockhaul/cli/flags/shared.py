@@ -58,13 +58,16 @@ _METRICS = Group(
     Flag("--metrics-file FILE", "write them for node_exporter's textfile collector"),
     Flag("--trace FILE", "write a timeline that Perfetto opens"),
 )
-_STORE = Group(
-    "repository",
-    Flag("-r --repository REPO", "a directory or s3://bucket/prefix (or BLOCKHAUL_REPOSITORY)"),
+PATIENCE = (
     Flag("--timeout DURATION", "how long a connection may be silent (default 30s)"),
     Flag(
         "--retry-for DURATION", "how long to retry a request (default 5m, and 15m when throttled)"
     ),
+)
+_STORE = Group(
+    "repository",
+    Flag("-r --repository REPO", "a directory or s3://bucket/prefix (or BLOCKHAUL_REPOSITORY)"),
+    *PATIENCE,
     Flag(
         "--rdma MODE",
         "for payloads to and from S3: auto (the default), require or off",
@@ -94,7 +97,8 @@ def secret(title: str, prefix: str = "", *, is_new: bool = False) -> Group:
 
 def repository(*, is_new: bool = False) -> tuple[Flag | Group, ...]:
     """For a command that opens one."""
-    return JSON, QUIET, _STORE, secret("secret (or BLOCKHAUL_PASSWORD, or a prompt)", is_new=is_new)
+    title = "secret (or BLOCKHAUL_KEY_FILE, BLOCKHAUL_PASSWORD, or a prompt)"
+    return JSON, QUIET, _STORE, secret(title, is_new=is_new)
 
 
 def job(*, has_processes: bool = False) -> tuple[Flag | Group, ...]:

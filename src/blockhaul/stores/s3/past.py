@@ -28,6 +28,9 @@ class PastStore(S3Reader):
         found = ((name, self._choose(name, versions)) for name, versions in histories)
         return Page([ObjectInfo(name, then.size, then.time) for name, then in found if then], token)
 
+    def token_after(self, name: str) -> str:
+        return self._root + name
+
     def put(self, name: str, data: Bytes, *, if_absent: bool = False) -> None:
         self._refuse()
 

@@ -11,8 +11,8 @@ from blockhaul.runtime.errors import ObjectMissingError, StoreError, UsageError
 from blockhaul.stores.base import HistoryPage, Page, Placement, Retention, Store
 from blockhaul.stores.classes import CLASSES, STANDARD
 from blockhaul.stores.probe import PROBE_PREFIX
-from blockhaul.stores.s3.client import SMALL_REPLY, Client
-from blockhaul.stores.s3.listing import list_page
+from blockhaul.stores.s3.client import Client
+from blockhaul.stores.s3.listing import list_page, token_after
 from blockhaul.stores.s3.locking import check_bucket, lock_headers, put_retention
 from blockhaul.stores.s3.past import PastStore
 from blockhaul.stores.s3.reading import S3Reader
@@ -44,6 +44,9 @@ class S3Store(S3Reader):
 
     def list_page(self, prefix: str, token: str | None) -> Page:
         return list_page(self._client, self._root, prefix, token)
+
+    def token_after(self, name: str) -> str | None:
+        return token_after(self._root + name) if self.lists_in_order else None
 
     def delete(self, name: str) -> None:
         key = self._root + name
@@ -97,7 +100,6 @@ class S3Store(S3Reader):
         query = {"versionId": version} if version else {}
         request = self._client.request("DELETE", key, query=query)
         with contextlib.suppress(ObjectMissingError), request as response:
-            response.read(SMALL_REPLY)
             return response.headers
         return Message()
 
