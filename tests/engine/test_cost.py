@@ -19,27 +19,27 @@ DAY = 86400
 TABLE = f"""
 date = 2030-01-02
 currency = "EUR"
-egress_per_gb = {7 << 30}
+egress-per-gb = {7 << 30}
 [classes.STANDARD]
-gb_month = {3 << 30}
-put_per_1000 = 5000
-get_per_1000 = 1000
+gb-month = {3 << 30}
+put-per-1000 = 5000
+get-per-1000 = 1000
 [classes.STANDARD_IA]
-gb_month = {1 << 30}
-month_per_1000 = 11000
-put_per_1000 = 20000
-get_per_1000 = 2000
-retrieval_per_gb = {4 << 30}
-minimum_days = 30
-minimum_kb = 128
+gb-month = {1 << 30}
+month-per-1000 = 11000
+put-per-1000 = 20000
+get-per-1000 = 2000
+retrieval-per-gb = {4 << 30}
+minimum-days = 30
+minimum-kb = 128
 [classes.GLACIER]
-gb_month = {1 << 30}
-put_per_1000 = 20000
-get_per_1000 = 2000
-minimum_days = 90
-overhead_kb = 32
-hot_overhead_kb = 8
-thaw.bulk = {{ per_gb = {2 << 30}, per_1000 = 9000 }}
+gb-month = {1 << 30}
+put-per-1000 = 20000
+get-per-1000 = 2000
+minimum-days = 90
+overhead-kb = 32
+hot-overhead-kb = 8
+thaw.bulk = {{ per-gb = {2 << 30}, per-1000 = 9000 }}
 """
 
 

@@ -53,13 +53,13 @@ def test_a_table_from_any_editor_reads_the_same(read, encoding, newline):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("egress_per_gb", "Object_field", "at the top, there is an unknown key `Object_field`"),
-        ("gb_month = 0.0125", "gb_moth = 1", "STANDARD_IA, there is an unknown key `gb_moth`"),
+        ("egress-per-gb", "Object_field", "at the top, there is an unknown key `Object_field`"),
+        ("gb-month = 0.0125", "gb-moth = 1", "STANDARD_IA, there is an unknown key `gb-moth`"),
         ("thaw.bulk", "thaw.slow", "at classes.GLACIER.thaw, there is an unknown key `slow`"),
-        ("gb_month = 0.0125", "", "at classes.STANDARD_IA, there is no key `gb_month`"),
-        ("past_gb = 51200,", "", "at classes.STANDARD.discounts[0], there is no key `past_gb`"),
+        ("gb-month = 0.0125", "", "at classes.STANDARD_IA, there is no key `gb-month`"),
+        ("past-gb = 51200,", "", "at classes.STANDARD.discounts[0], there is no key `past-gb`"),
         *(
-            ("0.0125", value, "at classes.STANDARD_IA.gb_month, expected a number")
+            ("0.0125", value, "at classes.STANDARD_IA.gb-month, expected a number")
             for value in ("-1", "nan", "inf", "'1'", "true")
         ),
         ("0.0125", "0,0125", "not valid TOML"),

@@ -10,7 +10,7 @@ from blockhaul.engine.files.browse import File, list_files
 from blockhaul.engine.files.selection import tree_path
 from blockhaul.engine.reading import ExplainedVolume, minding_prunes
 from blockhaul.engine.restore import RestoreResult, restore
-from blockhaul.engine.restore_member import Run
+from blockhaul.engine.restore_member import RestoreRun
 from blockhaul.engine.thaw import Thawing
 from blockhaul.repository.checks import recording_damage
 from blockhaul.repository.listing_reader import ListingReader
@@ -127,7 +127,7 @@ class Restoring(Jobs):
             return ExplainedVolume(repo, found, find_member(found, member))
 
 
-def _from_disk(run: Run, member: Member, destination: Destination) -> None:
+def _from_disk(run: RestoreRun, member: Member, destination: Destination) -> None:
     from blockhaul.filesystems.operations import restore_from_disk  # seldom needed
 
     restore_from_disk(run, member, destination)

@@ -18,7 +18,7 @@ from blockhaul.engine.names import check_name, check_utf8
 from blockhaul.repository.leases import Lease, newest_parent, take_lease
 from blockhaul.repository.prunes import look
 from blockhaul.repository.repo import Repo
-from blockhaul.repository.snapshots import VOLUME, SnapshotRecord, StoredSnapshot
+from blockhaul.repository.snapshots import VOLUME, SnapshotRecord, StoredSnapshot, original_of
 from blockhaul.runtime.errors import PostCommandError, UsageError
 from blockhaul.runtime.job import Requests
 from blockhaul.runtime.rdma_use import RdmaUse
@@ -151,9 +151,8 @@ def _record(
     if options.original is None:
         return record
     kept = options.original.record
-    first = kept.original or options.original.key.id
     details = {each: getattr(kept, each) for each in ("host", "source", "frozen", "hooked")}
-    return replace(record, original=first, **details)
+    return replace(record, original=original_of(options.original), **details)
 
 
 def _check(sources: Sequence[Source], name: str) -> None:

@@ -67,10 +67,8 @@ class Members:
         def checkpoint(member: Member) -> None:
             self._checkpoint({origin: _Old(member, None)})
 
-        old, backup = (
-            self._old(origin),
-            TreeBackup(self._run, captured, self._kept(origin), checkpoint),
-        )
+        old = self._old(origin)
+        backup = TreeBackup(self._run, captured, self._kept(origin), checkpoint)
         member = backup.run(old.member if old else None)
         if captured.root not in (None, member.root):
             raise VolumeError(f"the source of {captured.name} has changed since the snapshot")
@@ -173,13 +171,7 @@ class Members:
         return _Old(found, parent.record.resume.get(found.name)) if parent and found else None
 
     def _kept(self, origin: str) -> str:
-        """The origin to record: a copy keeps its original's, and a commit its base's."""
-        captured, base = self._capture.members[origin], self._run.options.base
-        for member in base.record.members if base else ():
-            if member.name == captured.name and member.origin:
-                return member.origin
-        original = self._original(captured)
-        return original.origin if original else origin
+        return self._run.options.recorded_origin(self._capture.members[origin].name, origin)
 
     def _original(self, captured: CapturedVolume | CapturedTree) -> Member | None:
         original = self._run.options.original
@@ -199,7 +191,7 @@ class Members:
         if run.damage and is_news and any(DamageTracer(run.repo, run.damage).extents(old.member)):
             raise UntrackedError("damage was found in the parent")
         dirty = _union(dirty_runs(captured.volume, parent, changes), unsure)
-        if run.options.original is None and run.options.base is None:
+        if not run.options.trusts_changes:
             check_spots(run.repo, captured.volume, parent, dirty)
         return dirty
 
@@ -207,9 +199,8 @@ class Members:
         self, captured: CapturedVolume, old: _Old
     ) -> tuple[Sequence[Extent], Sequence[tuple[int, int]]]:
         """Since some state of the source, and the runs in which `old` may not hold that state."""
-        changed, since = self._run.options.changed, captured.changes_since
-        if self._run.options.base and old.member.name == captured.name:
-            changed = self._run.options.written.get(captured.name, ())
+        changed = self._run.options.given_changes(captured.name, old.member.name)
+        since = captured.changes_since
         if changed is None and since is None:
             raise UntrackedError("the source does not track changes")
         resume = old.resume or Resume(None, [], old.member.token)

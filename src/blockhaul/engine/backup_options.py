@@ -57,5 +57,20 @@ class BackupOptions:
             if command is not None and (not command.strip() or "\0" in command):
                 raise UsageError("a pre-command or post-command is empty; give a shell command")
 
+    @property
+    def trusts_changes(self) -> bool:
+        """Whether they come from our own maps, and not from a tracker that may have a bug."""
+        return bool(self.base or self.original)
+
+    def given_changes(self, name: str, old_name: str) -> Sequence[Extent] | None:
+        """What the caller says of a volume, against the parent's member `old_name`."""
+        return self.written.get(name, ()) if self.base and name == old_name else self.changed
+
+    def recorded_origin(self, name: str, own: str) -> str:
+        """A member that stands for one of another snapshot keeps that one's origin."""
+        model = self.base or self.original
+        members = model.record.members if model else ()
+        return next((each.origin for each in members if each.name == name), "") or own
+
     def open(self, source: SourceLike) -> Source:
         return open_source(source, exclude=self.exclude, one_file_system=self.one_file_system)

@@ -10,7 +10,7 @@ from typing import Literal
 from blockhaul.engine.backup import BackupOptions, backup
 from blockhaul.engine.catalog import Entry, find_entry, time_of, usable
 from blockhaul.engine.copy_plan import Base, Holdings, entries_of, survey
-from blockhaul.engine.copy_source import Shares, SnapshotSource, original_of
+from blockhaul.engine.copy_source import Shares, SnapshotSource
 from blockhaul.engine.reading import PrunedError, minding_prunes
 from blockhaul.engine.standing import touched_by_damage
 from blockhaul.engine.thaw import Thaw, Thawing, check_tier, explaining_frozen, needs_thawing, thaw
@@ -18,12 +18,11 @@ from blockhaul.repository.checks import recording_damage
 from blockhaul.repository.keyring import PackId
 from blockhaul.repository.map_reader import NodeReader
 from blockhaul.repository.marks import Mark, put_mark
-from blockhaul.repository.receipts import has_receipt, put_receipt
+from blockhaul.repository.receipts import put_receipt, receipts_among
 from blockhaul.repository.repo import Repo
-from blockhaul.repository.snapshots import StoredSnapshot
+from blockhaul.repository.snapshots import StoredSnapshot, original_of
 from blockhaul.runtime.errors import DamageError, DeniedError, UsageError
 from blockhaul.runtime.job import Observer, Relay, Requests
-from blockhaul.runtime.pool import Pool
 from blockhaul.runtime.rdma_use import RdmaUse
 from blockhaul.stores.base import ArchivedError
 
@@ -125,9 +124,7 @@ class _Copy:
                     "give the id of its original to copy that again"
                 )
         originals = [original_of(entry.stored) for entry in self._chosen if entry.stored]
-        with Pool(self._job, self._job.budget.fetchers, "receipts") as pool:
-            found = pool.map(lambda each: has_receipt(destination, each), originals)
-            self._receipts = {each for each, has in zip(originals, found, strict=True) if has}
+        self._receipts = receipts_among(destination, originals)
 
     def _choose(self) -> tuple[list[Entry], Sequence[str | None]]:
         """The snapshots that were named, and the names that matter to the copy."""

@@ -7,13 +7,13 @@ from itertools import chain
 from typing import NamedTuple
 
 from blockhaul.engine.catalog import Entry, list_entries
-from blockhaul.engine.copy_source import Known, blocks_to_read, counterpart, original_of
+from blockhaul.engine.copy_source import Known, blocks_to_read, counterpart
 from blockhaul.engine.files.copy_reads import pieces_to_read
 from blockhaul.repository.keyring import PackId
 from blockhaul.repository.map_reader import NodeReader
 from blockhaul.repository.marks import Mark
 from blockhaul.repository.repo import Repo
-from blockhaul.repository.snapshots import VOLUME, Member, StoredSnapshot
+from blockhaul.repository.snapshots import VOLUME, Member, StoredSnapshot, original_of
 from blockhaul.runtime.errors import DamageError
 
 

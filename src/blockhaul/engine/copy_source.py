@@ -14,7 +14,7 @@ from blockhaul.repository.blobs import Ref
 from blockhaul.repository.map_reader import MapReader, NodeReader
 from blockhaul.repository.pack_reader import SPAN_SIZE
 from blockhaul.repository.repo import Repo
-from blockhaul.repository.snapshots import VOLUME, Member, StoredSnapshot
+from blockhaul.repository.snapshots import VOLUME, Member, StoredSnapshot, original_of
 from blockhaul.runtime.budget import FETCH_SIZE, MIN_MEMORY, Budget
 from blockhaul.runtime.errors import DamageError
 from blockhaul.runtime.pool import Pool, batched
@@ -32,11 +32,6 @@ _BLOCKS_AT_ONCE = 1024
 
 Known = Mapping[str, StoredSnapshot]
 """The snapshots of the source repository, by `original_of`."""
-
-
-def original_of(snapshot: StoredSnapshot) -> str:
-    """The id that a snapshot shares with all copies of it, and with copies of those."""
-    return snapshot.record.original or snapshot.key.id
 
 
 def token_of(snapshot: StoredSnapshot, member: Member) -> str:

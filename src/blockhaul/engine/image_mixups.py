@@ -6,9 +6,6 @@ Nothing is ever read as an image because of its first bytes. They only stop an o
 import contextlib
 import os
 
-from blockhaul.repository.block_reader import SnapshotVolume
-from blockhaul.repository.map_reader import MapReader
-from blockhaul.repository.repo import Repo
 from blockhaul.runtime.errors import VolumeError
 from blockhaul.runtime.text import path_text
 from blockhaul.volumes.base import Volume
@@ -17,11 +14,7 @@ from blockhaul.volumes.locator import Locator, image_path
 _MAGICS = {b"QFI\xfb": "qcow2", b"KDMV": "vmdk", b"vhdx": "vhdx"}
 
 
-def refuse_mixup(repo: Repo, volume_map: MapReader, target: Locator) -> None:
-    refuse_volume_mixup(SnapshotVolume(repo, volume_map), target)
-
-
-def refuse_volume_mixup(volume: Volume, target: Locator) -> None:
+def refuse_mixup(volume: Volume, target: Locator) -> None:
     inside = image_path(target)
     path, existing = inside or target, None
     with contextlib.suppress(OSError, ValueError):

@@ -9,7 +9,7 @@ import msgspec
 
 from blockhaul.runtime.buffers import KIB
 from blockhaul.runtime.errors import UsageError
-from blockhaul.runtime.settings_file import read_toml, shaped
+from blockhaul.runtime.settings_file import Table, read_toml, shaped
 
 GB = 1 << 30
 DAYS_IN_MONTH = 30
@@ -19,27 +19,23 @@ BUILT_IN = Path(__file__).with_suffix(".toml")
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]  # which rules out nan and inf
 
 
-class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    pass
-
-
-class Discount(_Table, frozen=True):
+class Discount(Table, frozen=True):
     past_gb: Amount
     gb_month: Amount
 
 
-class TierPrices(_Table, frozen=True):
+class TierPrices(Table, frozen=True):
     per_gb: Amount
     per_1000: Amount
 
 
-class _Tiers(_Table, frozen=True):
+class _Tiers(Table, frozen=True):
     expedited: TierPrices | None = None
     standard: TierPrices | None = None
     bulk: TierPrices | None = None
 
 
-class ClassPrices(_Table, frozen=True):
+class ClassPrices(Table, frozen=True):
     gb_month: Amount
     put_per_1000: Amount
     get_per_1000: Amount
@@ -68,7 +64,7 @@ class ClassPrices(_Table, frozen=True):
         return price + left * self.gb_month
 
 
-class Prices(_Table, frozen=True):
+class Prices(Table, frozen=True):
     date: datetime.date
     currency: str
     egress_per_gb: Amount

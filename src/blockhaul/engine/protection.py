@@ -1,11 +1,11 @@
-"""Keeping snapshots under Object Lock, saying until when they are, and noticing tampering."""
+"""Keeping snapshots under Object Lock, and checking that they are."""
 
 import contextlib
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from datetime import datetime
 from itertools import chain, groupby, takewhile
 
 from blockhaul.engine.keys import delete_removed_keys
+from blockhaul.engine.tampering import first_tampering, local_time
 from blockhaul.repository.config import CONFIG
 from blockhaul.repository.keyring import PackId
 from blockhaul.repository.keys import KEYS, REMOVED, key_ids
@@ -23,7 +23,6 @@ _RECORDS = ("prunes", "snapshots", "marks")
 _AREAS = ("data", "meta")
 _RENEW_AFTER = 0.1  # of the lock's duration; each request is billed
 _ALARM_AT = 0.25  # of the lock's duration, left
-_RETRY_SECONDS = 300  # within which a second version of the same size is an upload sent twice
 
 
 def protected_until(repo: Repo) -> Callable[[StoredSnapshot], float | None]:
@@ -78,7 +77,7 @@ def protection_problems(
         return []
     problems = _lock_problems(repo, snapshots, packs_by_area)
     with contextlib.suppress(DeniedError):  # these credentials may not list versions
-        if repo.store.is_versioned() and (found := _first_tampering(repo, _RECORDS)):
+        if repo.store.is_versioned() and (found := first_tampering(repo, _RECORDS)):
             problems.append(f"{found}; `--as-of TIME` opens the repository as it was before")
     return problems
 
@@ -110,7 +109,7 @@ def _lock_problems(
 
 def refuse_if_tampered(repo: Repo, *, renew_locks: bool = False) -> None:
     """A prune takes what is hidden for gone, and would delete the versions that undo that."""
-    if repo.store.is_versioned() and (found := _first_tampering(repo, _RECORDS + _AREAS)):
+    if repo.store.is_versioned() and (found := first_tampering(repo, _RECORDS + _AREAS)):
         if renew_locks:  # or one delete marker would make them all lapse
             extend_protection(repo, ())
         raise BlockhaulError(
@@ -146,34 +145,16 @@ def _weak_locks(repo: Repo, duration: int, recorded: int, names: Iterable[str]) 
         return None
     until, name = first
     lapse = "lapsed" if until <= store.now() else "lapses"
-    state = f"the lock on {name} {lapse} at {_local(until)}" if until else f"{name} is not locked"
+    state = (
+        f"the lock on {name} {lapse} at {local_time(until)}" if until else f"{name} is not locked"
+    )
     state += f" (the worst of {count} objects)" * (count > 1)
     if until < recorded and recorded >= alarm:  # a prune would believe the record
         return (
-            f"{state}, although locks were set until {_local(recorded)}; find out who changed "
+            f"{state}, although locks were set until {local_time(recorded)}; find out who changed "
             "them, delete the objects under locks/, and run `blockhaul prune`"
         )
     return f"{state}; run `blockhaul prune`, which renews the locks"
-
-
-def _first_tampering(repo: Repo, areas: Iterable[str]) -> str | None:
-    for area in areas:
-        for history in repo.store.histories(f"{area}/"):
-            if found := _tampering(history):
-                return f"{history.name} was {found}, which blockhaul never does"
-    return None
-
-
-def _tampering(history: History) -> str | None:
-    current = history.versions[0]
-    first = next((each for each in reversed(history.versions) if not each.is_marker), None)
-    if first is None or current.etag == first.etag:
-        return None
-    if current.is_marker:
-        return f"hidden by a delete marker at {_local(current.time)}"
-    if current.size == first.size and current.time - first.time < _RETRY_SECONDS:
-        return None  # under some kinds of encryption, equal content has another ETag
-    return f"overwritten at {_local(current.time)}"
 
 
 def _current_records(repo: Repo) -> Iterator[History]:
@@ -212,7 +193,3 @@ def _newest_names(repo: Repo, area: str, packs: Container[PackId]) -> Iterator[s
     for pack, generations in groupby(found, lambda each: each[0]):
         if pack in packs:
             yield max(generations)[1].name
-
-
-def _local(moment: float) -> str:
-    return datetime.fromtimestamp(moment).isoformat(timespec="seconds")

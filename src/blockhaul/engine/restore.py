@@ -12,9 +12,10 @@ from blockhaul.engine.catalog import Snapshot, describe, find_member, find_snaps
 from blockhaul.engine.image_mixups import refuse_mixup
 from blockhaul.engine.names import is_file_name
 from blockhaul.engine.reading import minding_prunes
-from blockhaul.engine.restore_member import MemberRestore, Run
+from blockhaul.engine.restore_member import MemberRestore, RestoreRun
 from blockhaul.engine.salvage import Salvage
 from blockhaul.engine.thaw import Thaw, Thawing, check_tier, explaining_frozen, needs_thawing, thaw
+from blockhaul.repository.block_reader import SnapshotVolume
 from blockhaul.repository.keyring import PackId
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import TREE, VOLUME, Member
@@ -41,7 +42,7 @@ from blockhaul.volumes.target import (
 if TYPE_CHECKING:
     from blockhaul.engine.files.restore import TreeRestore
 
-FromDisk = Callable[[Run, Member, Destination], None]
+FromDisk = Callable[[RestoreRun, Member, Destination], None]
 """Restores the run's paths out of the filesystems in a volume."""
 
 
@@ -97,7 +98,7 @@ def restore(
     check_tier(repo, thawing)
     snapshot = find_snapshot(repo, wanted)
     salvaging = Salvage(repo, snapshot) if salvage else None
-    run = Run(repo, snapshot, rules, salvaging, paths=paths, delete=delete)
+    run = RestoreRun(repo, snapshot, rules, salvaging, paths=paths, delete=delete)
     thawed, created, rehearsed = None, None, Counter[str]()
     is_one = member or len(snapshot.record.members) == 1
     if paths and is_one and (chosen := find_member(snapshot, member)).kind == VOLUME:
@@ -149,7 +150,7 @@ def _pointing_to_salvage() -> Iterator[None]:
         raise
 
 
-def _to_destination(run: Run, destination: Destination, member: str | None) -> str | None:
+def _to_destination(run: RestoreRun, destination: Destination, member: str | None) -> str | None:
     """Returns `RestoreResult.created`."""
     job, record, rules = run.repo.job, run.snapshot.record, run.rules
 
@@ -189,7 +190,7 @@ def _to_destination(run: Run, destination: Destination, member: str | None) -> s
     return None
 
 
-def _restorer(run: Run, member: Member) -> "MemberRestore | TreeRestore":
+def _restorer(run: RestoreRun, member: Member) -> "MemberRestore | TreeRestore":
     if member.kind == VOLUME:
         return MemberRestore(run, member)
     from blockhaul.engine.files.restore import TreeRestore  # a volume does without its imports
@@ -197,12 +198,14 @@ def _restorer(run: Run, member: Member) -> "MemberRestore | TreeRestore":
     return TreeRestore(run, member)
 
 
-def _refuse_mixup(run: Run, restorer: "MemberRestore | TreeRestore", target: Locator) -> None:
+def _refuse_mixup(
+    run: RestoreRun, restorer: "MemberRestore | TreeRestore", target: Locator
+) -> None:
     """The check may need the snapshot's first block."""
     if not isinstance(restorer, MemberRestore):
         return
     try:
-        refuse_mixup(run.repo, restorer.map, target)
+        refuse_mixup(SnapshotVolume(run.repo, restorer.map), target)
     except ArchivedError:
         if run.needed is None:
             raise
@@ -224,7 +227,7 @@ def _is_volume(destination: Locator | WritableVolume, rules: TargetRules, *, sev
     return not (is_stream(path, rules) or text.endswith("/") or path.is_dir() or several)
 
 
-def _to_directory(run: Run, member: str | None, directory: Path, *, is_tree: bool) -> None:
+def _to_directory(run: RestoreRun, member: str | None, directory: Path, *, is_tree: bool) -> None:
     """One tree becomes its contents. Else each member gets its own name in it."""
     record, rules = run.snapshot.record, run.rules
     members = [find_member(run.snapshot, member)] if member else record.members

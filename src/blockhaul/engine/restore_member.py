@@ -24,7 +24,7 @@ from blockhaul.volumes.throttled import ThrottledTarget
 
 
 @dataclass(frozen=True)
-class Run:
+class RestoreRun:
     """What the members of one restore share, and what they leave for its result."""
 
     repo: Repo
@@ -40,7 +40,7 @@ class Run:
 
 
 class MemberRestore:
-    def __init__(self, run: Run, member: Member) -> None:
+    def __init__(self, run: RestoreRun, member: Member) -> None:
         self._run = run
         self._job = run.repo.job
         self._salvaged = run.salvage and SalvagedMap(run.salvage, member)

@@ -4,25 +4,21 @@ import heapq
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import chain, groupby
 
-from blockhaul.engine.leaves import Leaf, plan_leaves
+from blockhaul.engine.node_ids import node_ids
 from blockhaul.engine.reading import refuse_if_pruned
 from blockhaul.engine.runs import extents_of, merged
-from blockhaul.engine.scan import Blocks, scan
-from blockhaul.repository.blobs import BlobId, Ref, hash_blob
-from blockhaul.repository.checks import Damage, read_damage, record_damage
+from blockhaul.repository.blobs import Ref
+from blockhaul.repository.checks import Damage, record_damage
 from blockhaul.repository.keyring import DATA, META, PackId
 from blockhaul.repository.map_reader import NODES_AT_ONCE, MapReader, NodeReader
-from blockhaul.repository.maps import FANOUT, FANOUT_BITS, LEAF, SLOT_MASK, Node, encode_node
+from blockhaul.repository.maps import FANOUT, FANOUT_BITS, SLOT_MASK, Node
 from blockhaul.repository.pack_reader import PackReader
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import Member, StoredSnapshot
 from blockhaul.runtime.errors import DamageError, StoreError
 from blockhaul.runtime.pool import batched, side_by_side
 from blockhaul.volumes.base import Extent, ResizedVolume, Volume
-
-_Ids = Iterable[tuple[int, BlobId]]
 
 
 class Salvage:
@@ -59,7 +55,7 @@ class Salvage:
 
         side_by_side(repo.job, "salvage", widen, self._areas)
         try:
-            record_damage(repo, self.damage, read_damage(repo, lambda _: None))
+            record_damage(repo, self.damage)
         except StoreError as error:
             repo.job.warn(f"the damage is not recorded, so backups may build on it: {error}")
 
@@ -107,12 +103,15 @@ class SalvagedMap(MapReader):
         return any(block >> level * FANOUT_BITS in lost for level, lost in self._lost_nodes.items())
 
     def spare_what_is_right(self, volume: Volume) -> None:
-        """A node's id hashes all under it, so it can vouch for a volume's range while unread."""
+        """What `volume` holds under a lost node is not lost, if it gives that node's id."""
+        repo, volume = self._salvage.repo, ResizedVolume(volume, self.member.size)
         for level, lost in self._lost_nodes.items():
-            if lost:
-                for number, node_id in self._ids_of(volume, level, list(self._node_runs(level))):
-                    if lost[number].id == node_id:
-                        del lost[number]
+            if runs := list(self._node_runs(level)):
+                ids = node_ids(
+                    repo, volume, self.block_size, level, runs, skip_holes=volume.holes_are_certain
+                )
+                for number in [number for number in ids if lost[number].id == ids[number]]:
+                    del lost[number]
 
     def lost_extents(self) -> tuple[Extent, ...]:
         blocks = (
@@ -127,25 +126,3 @@ class SalvagedMap(MapReader):
     def _node_runs(self, level: int) -> Iterator[range]:
         step = FANOUT**level
         return merged(range(n * step, (n + 1) * step) for n in sorted(self._lost_nodes[level]))
-
-    def _ids_of(self, volume: Volume, level: int, runs: list[range]) -> _Ids:
-        """The ids that a backup of `volume` would give the nodes that cover `runs`."""
-        repo = self._salvage.repo
-        block_key, node_key = repo.keyring.hash_key("block"), repo.keyring.hash_key("node")
-
-        def work(unit: list[Leaf], blocks: Blocks) -> _Ids:
-            return [(number, hash_blob(block_key, block)) for number, block in blocks]
-
-        def parents(level: int, ids: _Ids) -> _Ids:
-            for parent, group in groupby(ids, lambda each: each[0] >> FANOUT_BITS):
-                children = {n & SLOT_MASK: Ref(each, PackId(b""), 0, 0, 0) for n, each in group}
-                yield parent, encode_node(node_key, level, children)[0]
-
-        volume = ResizedVolume(volume, self.member.size)
-        skip_holes = volume.holes_are_certain
-        leaves = plan_leaves(volume, self.block_size, runs, None, skip_holes=skip_holes)
-        with scan(repo.job, volume, self.block_size, leaves, work) as units:
-            ids: _Ids = chain.from_iterable(units)
-            for each in range(LEAF, level + 1):
-                ids = parents(each, ids)
-            return list(ids)

@@ -23,7 +23,7 @@ def describe_all(repo: Repo, entries: Sequence[Entry]) -> list[Snapshot]:
         s.key.time for s, mark in readable if mark.state != "forgotten" and not verified(s)
     ]
     # Tracing it would read every map, and a backup keeps off what was found before it.
-    if unverified and min(unverified) < read_damage(repo, lambda _: None).time:
+    if unverified and min(unverified) < read_damage(repo).time:
         repo.job.warn(
             "damage was found in the repository; `blockhaul verify` shows what it touches"
         )
@@ -42,7 +42,7 @@ def describe_all(repo: Repo, entries: Sequence[Entry]) -> list[Snapshot]:
 
 def touched_by_damage(repo: Repo, snapshots: Iterable[StoredSnapshot]) -> set[str]:
     """The ids of those that need what any command recorded as bad. With none, no map is read."""
-    if not (damage := read_damage(repo, lambda _: None)):
+    if not (damage := read_damage(repo)):
         return set()
     tracer = DamageTracer(repo, damage)
     return {

@@ -10,7 +10,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from blockhaul.repository.keyring import DATA, PackId
-from blockhaul.repository.packs import generations_in, pack_name
+from blockhaul.repository.packs import list_generations
 from blockhaul.repository.repo import Repo
 from blockhaul.runtime.backoff import pauses
 from blockhaul.runtime.buffers import GIB
@@ -171,15 +171,15 @@ def explaining_frozen(repo: Repo) -> Iterator[None]:
 
 def _locate(repo: Repo, pack: PackId) -> list[_Object]:
     """The generations that readers open: the first, and the newest."""
-    for _ in range(2):  # one listing can miss both the old generation and the new one of a shrink
-        listing = repo.store.list(pack_name(DATA, pack).removesuffix("0"))
-        if found := sorted(generation for _, generation in generations_in(listing)):
-            with contextlib.suppress(ObjectMissingError):
-                return [
-                    _Object(pack, each.name, each.size, repo.store.is_thawed(each.name))
-                    for each in found
-                    if each.number in (0, found[-1].number)
-                ]
+    for _ in range(2):  # a prune may replace a generation just after it is listed
+        if not (found := list_generations(repo.store, DATA, pack)):
+            break
+        with contextlib.suppress(ObjectMissingError):
+            return [
+                _Object(pack, each.name, each.size, repo.store.is_thawed(each.name))
+                for each in found
+                if each.number in (0, found[-1].number)
+            ]
     repo.job.warn("a pack that is needed is missing, and cannot be thawed; run `blockhaul verify`")
     return []
 

@@ -93,7 +93,7 @@ def verify(
         refuse_if_pruned(repo, snapshots[0])
     try:
         if found.bad and not repo.store.read_only:
-            record_damage(repo, found.bad, read_damage(repo, lambda _: None), began)
+            record_damage(repo, found.bad, began)
     except StoreError as error:
         job.warn(f"the damage is not recorded, so new backups may still build on it: {error}")
     damaged = list(affected(repo, found.snapshots, found.bad))

@@ -22,7 +22,7 @@ from blockhaul.repository.packs import (
     TABLE_OVERHEAD,
     Generation,
     generations_in,
-    newest_generation,
+    list_generations,
     pack_name,
 )
 from blockhaul.repository.reach import Reach
@@ -121,7 +121,7 @@ def check_packs(
         damaged: dict[Ref, DamageError] = {}
         try:
             name, table = checker.packs.newest_layout(pack)
-            held = [Ref(e.id, pack, e.ordinal, e.offset, e.length) for e in table.values()]
+            held = [e.ref(pack) for e in table.values()]
             checksum = needs.checksums[pack]
             for ref in held:
                 checksum ^= hash((ref.ordinal, ref.id)) if needs.has(area, ref) else 0
@@ -163,9 +163,7 @@ def check_listed(
     missing = set()
 
     def check(pack: PackId) -> None:
-        found = listed.get(pack)
-        for _ in range(2):  # one listing can miss both an old generation and its successor
-            found = found or newest_generation(repo.store, DATA, pack)
+        found = listed.get(pack) or max(list_generations(repo.store, DATA, pack), default=None)
         if found is None:
             missing.add(pack)
             on_bad(pack, ALL, f"{pack_name(DATA, pack)} is missing")

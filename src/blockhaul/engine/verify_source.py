@@ -14,7 +14,7 @@ from blockhaul.repository.snapshots import STREAM, TREE, VOLUME, Member, StoredS
 from blockhaul.runtime.errors import UsageError
 from blockhaul.trees.base import Tree
 from blockhaul.volumes.base import Extent, Volume
-from blockhaul.volumes.source import CapturedTree, CapturedVolume, Request, Source
+from blockhaul.volumes.source import CapturedTree, CapturedVolume, Source, look_at
 
 
 def compare_source(
@@ -25,8 +25,7 @@ def compare_source(
     problems: list[str],
 ) -> Iterator[Affected]:
     repo = nodes.repo
-    request = Request(None, repo.job.warn, sleep=repo.job.sleep, repository=repo.backend.location)
-    with source.claim(request), source.capture(request) as capture:
+    with look_at(source, repo.job, repo.backend.location) as capture:
         members: list[CapturedVolume | CapturedTree] = [*capture.volumes, *capture.trees]
         for captured in members:
             origin, alone, kind = origin_of(source, captured), len(members) == 1, captured.kind

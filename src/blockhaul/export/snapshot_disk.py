@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from blockhaul.engine.catalog import Snapshot, describe, find_entry, find_member, usable
-from blockhaul.engine.image_mixups import refuse_volume_mixup
+from blockhaul.engine.image_mixups import refuse_mixup
 from blockhaul.engine.thaw import Thawing, check_tier, needs_thawing, thaw
 from blockhaul.export import binding
 from blockhaul.export.disk import Disk
 from blockhaul.export.grains import Grains
 from blockhaul.export.layers import LayeredDisk, Layers
-from blockhaul.export.live_restore import Attempts, LiveRestore
+from blockhaul.export.live_copy import Attempts
+from blockhaul.export.live_restore import LiveRestore
 from blockhaul.export.live_target import LiveTarget, Opened
 from blockhaul.export.on_demand import OnDemandVolume, check_cache_size, explaining_losses
 from blockhaul.export.overlay import Overlay, Record, open_overlay
@@ -200,7 +201,7 @@ class _Opener:
                 target.check(job, size)
                 self._thaw(snapshot, member)
             if target.rules.overwrite:
-                refuse_volume_mixup(base, target.locator)
+                refuse_mixup(base, target.locator)
             opened = target.start(self._stack, job, size)
             overlay.create(self._record(snapshot, member, opened))
             grains = overlay.grains(outlives_us=target.outlives_us)

@@ -14,7 +14,7 @@ from blockhaul.volumes.backend import TargetRules
 from blockhaul.volumes.destination import open_volume
 from blockhaul.volumes.locator import SourceLike, backend_of, image_path, local_path, open_source
 from blockhaul.volumes.rbd.spec import Spec
-from blockhaul.volumes.source import CapturedVolume, Request, Source
+from blockhaul.volumes.source import CapturedVolume, Source, look_at
 
 _MAPPED_ONCE = ("rbd:", "lvm:")  # their holes are looked up when they are opened
 
@@ -54,8 +54,7 @@ def _check_member(wanted: str | None, name: str | None) -> None:
 
 @contextlib.contextmanager
 def _captured(source: Source, text: str, job: Job, member: str | None) -> Iterator[Disk]:
-    request = Request(None, job.warn, sleep=job.sleep)
-    with source.claim(request), source.capture(request) as capture:
+    with look_at(source, job) as capture:
         captured = _chosen(capture.volumes, member)
         volume = captured.volume
         if unique := getattr(volume, "unique_id", None):  # the same on every gateway

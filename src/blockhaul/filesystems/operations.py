@@ -11,7 +11,7 @@ from typing import BinaryIO, cast
 from blockhaul.engine.files.browse import File, described
 from blockhaul.engine.files.selection import outermost, tree_path
 from blockhaul.engine.files.tree_writer import DirectoryWriter
-from blockhaul.engine.restore_member import Run
+from blockhaul.engine.restore_member import RestoreRun
 from blockhaul.engine.thaw import needs_thawing
 from blockhaul.export.on_demand import LEAST_CACHE, OnDemandVolume
 from blockhaul.filesystems.browser import Browser
@@ -47,7 +47,7 @@ def list_in_disk(
         browser.finish("listed")
 
 
-def restore_from_disk(run: Run, member: Member, destination: Destination) -> None:
+def restore_from_disk(run: RestoreRun, member: Member, destination: Destination) -> None:
     job, rules = run.repo.job, run.rules
     if run.salvage:
         raise UsageError("--salvage is for all of a disk; leave it out, or leave --path out")

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 from blockhaul.engine.files.problems import MAX_PROBLEMS, FileProblem
 from blockhaul.engine.files.tree_writer import DirectoryWriter
-from blockhaul.engine.image_mixups import refuse_volume_mixup
+from blockhaul.engine.image_mixups import refuse_mixup
 from blockhaul.engine.runs import runs_of
 from blockhaul.importers.catalog import Catalog
 from blockhaul.importers.results import OldRestoreResult
@@ -94,7 +94,7 @@ def _restore_volume(
             if rules.overwrite and not rules.dry_run:
                 unshare(destination)
     if rules.overwrite and not isinstance(destination, WritableVolume):
-        refuse_volume_mixup(volume, destination)
+        refuse_mixup(volume, destination)
     with open_volume(job, destination, volume.size, rules) as target:
         if target.keeps_tail and target.volume:
             job.count(tail=target.volume.size - volume.size)

@@ -12,12 +12,11 @@ from blockhaul.importers.catalog import Catalog, time_of
 from blockhaul.importers.results import Imported, ImportResult
 from blockhaul.importers.source import ForeignSource
 from blockhaul.repository.marks import Mark
-from blockhaul.repository.receipts import has_receipt, put_receipt
+from blockhaul.repository.receipts import put_receipt, receipts_among
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import SnapshotKey, SnapshotRecord, StoredSnapshot
 from blockhaul.runtime.errors import DamageError, DeniedError
 from blockhaul.runtime.job import Observer, Relay
-from blockhaul.runtime.pool import Pool
 
 
 @dataclass(frozen=True)
@@ -64,9 +63,7 @@ class _Import:
                 held = Held(entry.key.time, entry.key.id, original, entry.mark)
                 self._hold(entry.stored.record.name, held)
         originals = [catalog.original_of(each) for each in self._chosen]
-        with Pool(self._job, self._job.budget.fetchers, "receipts") as pool:
-            found = pool.map(lambda each: has_receipt(repo, each), originals)
-            self._receipts = {each for each, has in zip(originals, found, strict=True) if has}
+        self._receipts = receipts_among(repo, originals)
 
     def run(self) -> list[Imported]:
         outcomes = []

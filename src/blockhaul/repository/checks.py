@@ -102,7 +102,9 @@ def ordinals_in(bits: int) -> list[int]:
     return [n for n in range(bits.bit_length()) if bits >> n & 1]
 
 
-def read_damage(repo: Repo, on_unreadable: Callable[[DamageError], None]) -> Damage:
+def read_damage(
+    repo: Repo, on_unreadable: Callable[[DamageError], None] = lambda error: None
+) -> Damage:
     damage, names = Damage(), []
     for found in repo.store.list_sorted(_PREFIX):
         if _NAME.fullmatch(found.name):
@@ -141,12 +143,13 @@ def recording_damage(repo: Repo) -> Iterator[None]:
             found.add(PackId(error.pack))
             with contextlib.suppress(StoreError):
                 afresh = repo.for_job(Job(), ONE_ATTEMPT)  # the reader's job has stopped
-                record_damage(afresh, found, read_damage(afresh, lambda _: None))
+                record_damage(afresh, found)
         raise
 
 
-def record_damage(repo: Repo, found: Damage, known: Damage, found_at: int | None = None) -> None:
-    """Store what `found` adds to `known`, which must be fresh: a repair may have cleared it."""
+def record_damage(repo: Repo, found: Damage, found_at: int | None = None) -> None:
+    """Store what is news. What is known is read afresh, since a repair may have cleared it."""
+    known = read_damage(repo)
     if news := {pack: bad for pack, bad in found.by_pack().items() if bad & ~known.of(pack)}:
         _write(repo, news, [], found_at or time.time_ns())
 
@@ -158,7 +161,7 @@ def revise_damage(repo: Repo, known: Damage, now_bad: dict[PackId, int]) -> None
     if remaining != known.by_pack() or unreadable:
         _write(repo, remaining, list(known.records), known.time)
         with contextlib.suppress(DeniedError):
-            _delete_outdated(repo, read_damage(repo, lambda _: None), ())
+            _delete_outdated(repo, read_damage(repo), ())
 
 
 def tidy_checks(
@@ -166,7 +169,7 @@ def tidy_checks(
 ) -> None:
     """Delete what is outdated. The arguments may be stale: they only say what is sure to stay."""
     with contextlib.suppress(DeniedError):  # locked objects are left to a later prune
-        damage = read_damage(repo, lambda _: None)
+        damage = read_damage(repo)
         absent = {pack for pack in damage.by_pack() if pack not in packs_that_exist}
         _delete_outdated(repo, damage, _gone(repo, absent))
     with contextlib.suppress(DeniedError):

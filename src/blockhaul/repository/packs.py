@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from blockhaul.repository.blobs import MAX_PACK_BLOBS, BlobId, BlobLength, BlobOffset, Ordinal
+from blockhaul.repository.blobs import MAX_PACK_BLOBS, BlobId, BlobLength, BlobOffset, Ordinal, Ref
 from blockhaul.repository.keyring import PackId
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.sealing import SEAL_OVERHEAD, Sealer
@@ -31,6 +31,9 @@ class TableEntry(msgspec.Struct, frozen=True, array_like=True, gc=False):
     offset: BlobOffset
     length: BlobLength
 
+    def ref(self, pack: PackId) -> Ref:
+        return Ref(self.id, pack, self.ordinal, self.offset, self.length)
+
 
 class Generation(NamedTuple):
     number: int
@@ -51,6 +54,16 @@ def _pack_prefix(area: str, pack: PackId) -> str:
 def newest_generation(store: Store, area: str, pack: PackId) -> Generation | None:
     found = generations_in(store.list(_pack_prefix(area, pack)))
     return max((generation for _, generation in found), default=None)
+
+
+def list_generations(store: Store, area: str, pack: PackId) -> list[Generation]:
+    """Oldest first. One listing can miss both the old generation and the new one of a shrink."""
+    for _ in range(2):
+        if found := sorted(
+            each for _, each in generations_in(store.list(_pack_prefix(area, pack)))
+        ):
+            return found
+    return []
 
 
 def generations_in(listing: Iterable[ObjectInfo]) -> Iterator[tuple[PackId, Generation]]:

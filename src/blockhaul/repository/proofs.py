@@ -35,7 +35,7 @@ class Verified:
 def last_verified(repo: Repo) -> Callable[[StoredSnapshot], Verified | None]:
     """Make it once for a listing. It gives None for a snapshot that was never verified."""
     proofs = read_head(repo).proofs
-    found = read_damage(repo, lambda _: None).time if proofs else 0
+    found = read_damage(repo).time if proofs else 0
 
     def verified(snapshot: StoredSnapshot) -> Verified | None:
         if (proof := proofs.get(snapshot.key.id)) is None:

@@ -99,6 +99,11 @@ class StoredSnapshot:
 OnDamagedSnapshot = Callable[[SnapshotKey, DamageError], None]
 
 
+def original_of(snapshot: StoredSnapshot) -> str:
+    """The id that a snapshot shares with all copies of it, and with copies of those."""
+    return snapshot.record.original or snapshot.key.id
+
+
 def snapshot_keys(repo: Repo, tag: str | None = None) -> Iterator[SnapshotKey]:
     """Fences included. The keys of one name come newest first."""
     return (key for key, _ in dated_keys(repo, tag))

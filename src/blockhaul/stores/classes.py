@@ -66,7 +66,3 @@ def parse_class(text: str | None) -> str | None:
     if name.replace("-", "_") in CLASSES:
         name = name.replace("-", "_")
     return None if name == STANDARD else name
-
-
-def minimum_days(name: str | None) -> int:
-    return class_named(name).minimum_days

@@ -40,7 +40,7 @@ class Described(Protocol):
     xattrs: dict[bytes, bytes]
 
 
-class NewFile:
+class OpenFile:
     """It is removed unless it is finished. One that replaces another has a temporary name."""
 
     __slots__ = ("entry", "fd", "name", "temporary")
@@ -104,16 +104,16 @@ class Maker(Folders):
         finally:
             os.close(fd)
 
-    def start_file(self, entry: Described) -> NewFile:
+    def start_file(self, entry: Described) -> OpenFile:
         folder, name = self.parent_of(entry.path)
         try:
-            return NewFile(entry, os.open(name, _NEW_FILE, 0o600, dir_fd=folder), name, None)
+            return OpenFile(entry, os.open(name, _NEW_FILE, 0o600, dir_fd=folder), name, None)
         except FileExistsError:
             temporary = _temporary_name()
             fd = os.open(temporary, _NEW_FILE, 0o600, dir_fd=folder)
-            return NewFile(entry, fd, name, temporary)
+            return OpenFile(entry, fd, name, temporary)
 
-    def finish_file(self, file: NewFile, *, has_holes: bool) -> None:
+    def finish_file(self, file: OpenFile, *, has_holes: bool) -> None:
         if has_holes:
             os.ftruncate(file.fd, file.entry.size)
         self._describe(file.fd, file.entry)
@@ -122,7 +122,7 @@ class Maker(Folders):
         if file.temporary:
             _replace(self.parent_of(file.entry.path)[0], file.temporary, file.name)
 
-    def discard(self, file: NewFile) -> None:
+    def discard(self, file: OpenFile) -> None:
         with contextlib.suppress(OSError):
             os.unlink(file.temporary or file.name, dir_fd=self.parent_of(file.entry.path)[0])
         if file.fd >= 0:

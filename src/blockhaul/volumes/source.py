@@ -7,12 +7,13 @@ without an exception only once its snapshot is committed, and only then may trac
 import contextlib
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime
 
 from blockhaul.runtime.errors import BlockhaulError
+from blockhaul.runtime.job import Job
 from blockhaul.trees.base import Tree
 from blockhaul.volumes.base import Extent, Volume
 
@@ -115,3 +116,11 @@ class Source(ABC):
         Raises BusyError while one of them runs.
         """
         return ()
+
+
+@contextlib.contextmanager
+def look_at(source: Source, job: Job, repository: str = "") -> Iterator[Capture]:
+    """For a job that makes no snapshot of it, and so leaves its tracking as it is."""
+    request = Request(None, job.warn, sleep=job.sleep, repository=repository)
+    with source.claim(request), source.capture(request) as capture:
+        yield capture

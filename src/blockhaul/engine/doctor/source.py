@@ -17,7 +17,7 @@ from blockhaul.runtime.job import Job
 from blockhaul.runtime.limits import Limits, portion
 from blockhaul.runtime.pool import Pool
 from blockhaul.volumes.base import Extent, Volume
-from blockhaul.volumes.source import Request, Source
+from blockhaul.volumes.source import Source, look_at
 from blockhaul.volumes.throttled import OPERATION_SIZE, ThrottledVolume
 
 _STRIPES = 64
@@ -52,8 +52,7 @@ def measure_source(
     job: Job, source: Source, block_size: int, seconds: float
 ) -> tuple[SourceReport, list[bytes]]:
     """The report, and blocks that are not zero."""
-    request = Request(None, job.warn, sleep=job.sleep)  # it only looks, so tracking stays as it is
-    with source.claim(request), source.capture(request) as capture:
+    with look_at(source, job) as capture:
         volumes = [each.volume for each in capture.volumes]
         size, entries, cached = sum(volume.size for volume in volumes), 0, False
         data_size = _data_size(volumes, seconds / 3)

@@ -7,13 +7,13 @@ from blockhaul.engine.files.extras import refuse_to_delete_repository
 from blockhaul.engine.files.in_order import write_stream, write_tar, write_target
 from blockhaul.engine.files.selection import Selection
 from blockhaul.engine.files.to_directory import DirectoryRestore
-from blockhaul.engine.restore_member import Run
+from blockhaul.engine.restore_member import RestoreRun
 from blockhaul.repository.snapshots import TREE, Member
 from blockhaul.volumes.backend import Target
 
 
 class TreeRestore:
-    def __init__(self, run: Run, member: Member) -> None:
+    def __init__(self, run: RestoreRun, member: Member) -> None:
         self.member = member
         self._run = run
         self._selection = Selection(run, member)

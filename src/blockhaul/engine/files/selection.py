@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 
 from blockhaul.engine.files.chunks import ChunkReader
-from blockhaul.engine.restore_member import Run
+from blockhaul.engine.restore_member import RestoreRun
 from blockhaul.repository.blobs import Ref
 from blockhaul.repository.keyring import DATA, META
 from blockhaul.repository.listing_reader import ListingReader
@@ -38,7 +38,7 @@ def find(listing: ListingReader, path: bytes) -> Entry:
 
 
 class Selection:
-    def __init__(self, run: Run, member: Member) -> None:
+    def __init__(self, run: RestoreRun, member: Member) -> None:
         self.member = member
         self._run = run
         self._lock = threading.Lock()

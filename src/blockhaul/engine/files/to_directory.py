@@ -18,7 +18,7 @@ from blockhaul.engine.files.landing import landing_in
 from blockhaul.engine.files.milling import lay_out
 from blockhaul.engine.files.selection import Links, Selection, find
 from blockhaul.engine.files.small_writer import SmallWriter
-from blockhaul.engine.restore_member import Run
+from blockhaul.engine.restore_member import RestoreRun
 from blockhaul.repository.listings import Chunk, Entry
 from blockhaul.runtime.budget import FETCH_SIZE
 from blockhaul.runtime.buffers import BufferPool
@@ -26,7 +26,7 @@ from blockhaul.runtime.pool import Pool
 from blockhaul.trees.base import is_within
 from blockhaul.trees.excludes import WalkRules
 from blockhaul.trees.local import LocalTree
-from blockhaul.trees.target import NewFile
+from blockhaul.trees.target import OpenFile
 from blockhaul.volumes.throttled import pace_operations
 
 _MOST_ENTRIES = 512
@@ -39,7 +39,7 @@ class _Task:
 
     files: list[Entry] = field(default_factory=list)
     size: int = 0
-    part: tuple[NewFile, int, list[Chunk]] | None = None
+    part: tuple[OpenFile, int, list[Chunk]] | None = None
     then: list[Callable[[], None]] = field(default_factory=list)
 
 
@@ -51,7 +51,7 @@ class _Folder:
 
 
 class DirectoryRestore:
-    def __init__(self, run: Run, selection: Selection, directory: Path) -> None:
+    def __init__(self, run: RestoreRun, selection: Selection, directory: Path) -> None:
         self._job = run.repo.job
         self._repo = run.repo
         self._selection = selection
@@ -60,7 +60,7 @@ class DirectoryRestore:
         self._links = Links()
         # These may be made in a directory that is left as it is, and inherit its default ACL.
         self._heirs = {*selection.paths, *self._above_chosen()}
-        self._unfinished: set[NewFile] = set()
+        self._unfinished: set[OpenFile] = set()
         self._unmade: set[bytes] = set()
         self._shut: list[_Folder] = []  # they would keep this user from making links to their files
 

@@ -16,7 +16,7 @@ from blockhaul.runtime.buffers import MIB, BufferPool, allocate, is_zero
 from blockhaul.runtime.job import Job
 from blockhaul.runtime.pool import Pool
 from blockhaul.trees.base import Item, OnProblem, Tree
-from blockhaul.trees.target import Described, Maker, NewFile
+from blockhaul.trees.target import Described, Maker, OpenFile
 from blockhaul.volumes.throttled import pace_operations
 
 _MOST_FILES = 256
@@ -102,7 +102,7 @@ class DirectoryWriter:
                     self._write(file, data[place : place + item.size], 0)
                 place += item.size
 
-    def _write(self, file: NewFile, data: memoryview, offset: int) -> None:
+    def _write(self, file: OpenFile, data: memoryview, offset: int) -> None:
         """Zeros become holes, of which the other tools keep no record."""
         if not is_zero(data):
             pace_operations(self._job, len(data))
@@ -111,7 +111,7 @@ class DirectoryWriter:
         self._job.advance(len(data))
 
     @contextlib.contextmanager
-    def _file(self, maker: Maker, item: Item) -> Iterator[NewFile]:
+    def _file(self, maker: Maker, item: Item) -> Iterator[OpenFile]:
         file = maker.start_file(cast(Described, item))
         try:
             yield file

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from blockhaul.repository.blobs import BLOB_OVERHEAD, Ref, decrypt_blob
+from blockhaul.repository.blobs import BLOB_OVERHEAD, decrypt_blob
 from blockhaul.repository.keyring import META, PackId
 from blockhaul.repository.pack_reader import SPAN_SIZE, spans
 from blockhaul.repository.packs import (
@@ -53,7 +53,7 @@ def _blobs(
     """Checked where the key allows, so that a bad read does not replace a good pack."""
     can_check = area == META or not repo.keyring.write_only
     cipher = repo.keyring.pack_cipher(area, pack) if can_check else None
-    refs = [Ref(e.id, pack, e.ordinal, e.offset, e.length) for e in entries.values()]
+    refs = [e.ref(pack) for e in entries.values()]
     plain = memoryview(bytearray(max(ref.length for ref in refs)))
     for span in spans(refs, size=SPAN_SIZE, gap=_GAP):
         start = span[0].offset

@@ -61,8 +61,7 @@ class Soundness:
         repo = self._repo
         try:
             if self._found:
-                known = read_damage(repo, lambda _: None)
-                with_room(repo, lambda: record_damage(repo, self._found, known))
+                with_room(repo, lambda: record_damage(repo, self._found))
         except StoreError as error:
             repo.job.warn(f"the damage is not recorded, so backups may still build on it: {error}")
 
@@ -72,7 +71,7 @@ class Soundness:
             checker = self._checker(area)
         name, table = checker.packs.newest_layout(pack)
         held = (entry for entry in table.values() if live >> entry.ordinal & 1)
-        refs = [Ref(e.id, pack, e.ordinal, e.offset, e.length) for e in held]
+        refs = [e.ref(pack) for e in held]
         failed: dict[Ref, DamageError] = {}
         for span in block_spans(refs) if self.can_check(area) else ():
             checker.packs.fetch(span, checker.check, failed.__setitem__)

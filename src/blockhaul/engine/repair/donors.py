@@ -24,6 +24,7 @@ from blockhaul.repository.snapshots import (
     Member,
     SnapshotKey,
     StoredSnapshot,
+    original_of,
     read_counting,
     snapshot_keys,
 )
@@ -31,7 +32,7 @@ from blockhaul.runtime.errors import DamageError, VolumeError
 from blockhaul.stores.base import ArchivedError
 from blockhaul.trees.base import Tree
 from blockhaul.volumes.base import Extent, ResizedVolume, Volume
-from blockhaul.volumes.source import Request, Source
+from blockhaul.volumes.source import Source, look_at
 from blockhaul.volumes.throttled import ThrottledVolume
 
 MOST_OFFERS = 8  # snapshots that are tried for one range
@@ -54,10 +55,6 @@ def offer_of(nodes: NodeReader, member: Member, size: int) -> Offer:
     return Offer(volume, member.root, (nodes.repo, volume_map))
 
 
-def lineage(snapshot: StoredSnapshot) -> str:
-    return snapshot.record.original or snapshot.key.id
-
-
 def nearest(
     others: Iterable[StoredSnapshot], snapshot: StoredSnapshot, member: Member, until: int = 0
 ) -> Iterator[tuple[StoredSnapshot, Member]]:
@@ -65,7 +62,9 @@ def nearest(
 
     def distance(other: StoredSnapshot) -> tuple[bool, int]:
         first, time = snapshot.key.time, other.key.time
-        return lineage(other) != lineage(snapshot), max(0, first - time, time - max(first, until))
+        return original_of(other) != original_of(snapshot), max(
+            0, first - time, time - max(first, until)
+        )
 
     alone = len(snapshot.record.members) == 1
     for other in sorted(others, key=distance)[:MOST_OFFERS]:
@@ -121,7 +120,9 @@ class Donors(contextlib.ExitStack):
         """The same member of the same snapshot in the copy."""
         if nodes := self._copy:
             for other in self._copies(snapshot.record.name):
-                members = other.record.members if lineage(other) == lineage(snapshot) else []
+                members = (
+                    other.record.members if original_of(other) == original_of(snapshot) else []
+                )
                 yield from ((nodes, m) for m in members if outline(m) == outline(member))
 
     def twin(self, key: SnapshotKey) -> tuple[StoredSnapshot, NodeReader] | None:
@@ -175,12 +176,10 @@ class Donors(contextlib.ExitStack):
     @functools.cached_property
     def _captured(self) -> tuple[dict[str, Volume], dict[str, Tree]]:
         job, location = self._repo.job, self._repo.backend.location
-        request = Request(None, job.warn, sleep=job.sleep, repository=location)  # it only looks
         trees: dict[str, Tree] = {}
         volumes: dict[str, Volume] = {}
         for source in self._sources:
-            self.enter_context(source.claim(request))
-            capture = self.enter_context(source.capture(request))
+            capture = self.enter_context(look_at(source, job, location))
             for captured in capture.volumes:
                 volumes[origin_of(source, captured)] = ThrottledVolume(captured.volume, job)
             trees |= {origin_of(source, t): t.tree for t in capture.trees if not t.tree.is_stream}
@@ -199,4 +198,4 @@ def outline(member: Member) -> tuple[str, str, int, int]:
 
 def is_twin(snapshot: StoredSnapshot, key: SnapshotKey) -> bool:
     """For a snapshot of the same name."""
-    return lineage(snapshot) == key.id or snapshot.key.time // _TICK == key.time // _TICK
+    return original_of(snapshot) == key.id or snapshot.key.time // _TICK == key.time // _TICK

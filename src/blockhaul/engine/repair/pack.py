@@ -19,7 +19,7 @@ from blockhaul.repository.packs import (
     NODE,
     Generation,
     TableEntry,
-    generations_in,
+    list_generations,
     pack_name,
     put_generation,
     read_table,
@@ -98,10 +98,8 @@ class PackHealer:
             number = generations[-1].number if generations else 0
             if not generations or (newest.table and needed.keys() - newest.table):
                 number = max(number, self._highest_planned(pack))  # a later one may be lost
-            name, kind = (
-                pack_name(self._area, pack, number + 1),
-                BLOCK if self._area == DATA else NODE,
-            )
+            name = pack_name(self._area, pack, number + 1)
+            kind = BLOCK if self._area == DATA else NODE
             blobs = sorted((newest.damaged | sound).items())  # a misread must not become a loss
             entries = ((TableEntry(n, kind, wanted[n].id, 0, len(b)), b) for n, b in blobs)
             size = put_generation(self._repo, name, entries)
@@ -118,11 +116,7 @@ class PackHealer:
         )
 
     def _list(self, repo: Repo, pack: PackId) -> list[Generation]:
-        for _ in range(2):  # one listing can miss both the old generation and the new of a shrink
-            listing = repo.store.list(pack_name(self._area, pack).removesuffix("0"))
-            if found := sorted(generation for _, generation in generations_in(listing)):
-                return found
-        return []
+        return list_generations(repo.store, self._area, pack)
 
     def _read(
         self, repo: Repo, pack: PackId, generation: Generation, needed: Mapping[int, Ref]
@@ -131,9 +125,7 @@ class PackHealer:
         with contextlib.suppress(DamageError):
             data = repo.store.get(generation.name)
             table = read_table(repo, generation)
-            contents.table = {
-                e.ordinal: Ref(e.id, pack, e.ordinal, e.offset, e.length) for e in table
-            }
+            contents.table = {e.ordinal: e.ref(pack) for e in table}
         cipher, view, end = self._repo.keyring.pack_cipher(self._area, pack), memoryview(data), 0
         for ordinal, ref in sorted((needed if contents.table is None else contents.table).items()):
             self._repo.job.check()

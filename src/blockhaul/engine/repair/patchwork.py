@@ -4,22 +4,17 @@ A node's id covers all the blocks below it, so a donor is taken for a whole node
 """
 
 import bisect
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from blockhaul.engine.damage import Bad
-from blockhaul.engine.leaves import Leaf, plan_leaves
+from blockhaul.engine.node_ids import node_ids
 from blockhaul.engine.repair.donors import Offer
-from blockhaul.engine.scan import Blocks, scan
-from blockhaul.repository.blobs import BLOB_OVERHEAD, BlobId, Ref, hash_blob
-from blockhaul.repository.keyring import PackId
-from blockhaul.repository.maps import FANOUT_BITS, LEAF, SLOT_MASK, block_count, encode_node
+from blockhaul.repository.blobs import BlobId
+from blockhaul.repository.maps import block_count
 from blockhaul.repository.repo import Repo
 from blockhaul.runtime.job import Observer
 from blockhaul.volumes.base import Extent, Volume
-
-_NOWHERE = (PackId(bytes(32)), 0, 0, BLOB_OVERHEAD)  # a node's id leaves locations out
 
 
 class Patch(NamedTuple):
@@ -65,24 +60,7 @@ class Patchwork(Volume):
 
 def id_at(repo: Repo, volume: Volume, block_size: int, node: Bad) -> BlobId | None:
     """The id that the volume's bytes give a node in that place. It reads all of them."""
-    block_key, node_key = repo.keyring.hash_key("block"), repo.keyring.hash_key("node")
-
-    def raised(level: int, ids: Iterable[tuple[int, BlobId]]) -> list[tuple[int, BlobId]]:
-        nodes: defaultdict[int, dict[int, Ref]] = defaultdict(dict)
-        for number, child in ids:
-            nodes[number >> FANOUT_BITS][number & SLOT_MASK] = Ref(child, *_NOWHERE)
-        return [(n, encode_node(node_key, level, children)[0]) for n, children in nodes.items()]
-
-    def work(_: list[Leaf], blocks: Blocks) -> list[tuple[int, BlobId]]:
-        return raised(LEAF, ((number, hash_blob(block_key, block)) for number, block in blocks))
-
     run = range(node.blocks.start, min(node.blocks.stop, block_count(volume.size, block_size)))
-    leaves = plan_leaves(volume, block_size, [run], None)
-    with (  # a part, so that a donor that fails does not stop the repair
-        repo.job.part(repo.job.budget, Observer()) as job,
-        scan(job, volume, block_size, leaves, work) as units,
-    ):
-        ids = [each for unit in units for each in unit]
-    for level in range(LEAF + 1, node.level + 1):
-        ids = raised(level, ids)
-    return dict(ids).get(node.number)
+    with repo.job.part(repo.job.budget, Observer()) as job:  # a donor that fails stops no repair
+        ids = node_ids(repo.for_job(job), volume, block_size, node.level, [run], skip_holes=True)
+    return ids.get(node.number)

@@ -18,7 +18,6 @@ from blockhaul.engine.repair.donors import (
     Donors,
     Offer,
     is_twin,
-    lineage,
     nearest,
     offer_of,
     outline,
@@ -30,7 +29,7 @@ from blockhaul.repository.checks import Damage
 from blockhaul.repository.map_reader import MapReader, NodeReader
 from blockhaul.repository.marks import State, put_mark, read_mark
 from blockhaul.repository.repo import Repo
-from blockhaul.repository.snapshots import VOLUME, Member, SnapshotKey, StoredSnapshot
+from blockhaul.repository.snapshots import VOLUME, Member, SnapshotKey, StoredSnapshot, original_of
 from blockhaul.runtime.errors import VolumeError
 from blockhaul.runtime.job import Job, Observer, Progress
 from blockhaul.runtime.pool import Pool
@@ -232,7 +231,7 @@ class Rebuilder:
 def _stands_for(new: StoredSnapshot, key: SnapshotKey, old: StoredSnapshot | None) -> bool:
     if old is None:
         return is_twin(new, key)
-    return lineage(new) == lineage(old) and _content(new) == _content(old)
+    return original_of(new) == original_of(old) and _content(new) == _content(old)
 
 
 def _content(snapshot: StoredSnapshot) -> object:

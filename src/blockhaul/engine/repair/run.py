@@ -156,7 +156,7 @@ class _Repair:
         """What it finds is recorded before anything is healed, since healing may fail."""
         found = survey(self._repo, snapshots, self._read_damage())
         if found.bad and not self._dry_run:
-            record_damage(self._repo, found.bad, self._read_damage(), self._began)
+            record_damage(self._repo, found.bad, self._began)
         self._known = self._read_damage()
         self._bad = Damage.from_bits(self._known.by_pack(), found.bad.by_pack())
         return found

@@ -20,13 +20,8 @@ from blockhaul.volumes.qemu.bitmaps import (
     new_bitmap_name,
     owner_of,
 )
-from blockhaul.volumes.qemu.live_held import (
-    Tracking,
-    held_member,
-    if_killed,
-    parent_bitmaps,
-    tidying,
-)
+from blockhaul.volumes.qemu.live_cleanup import if_killed, tidying
+from blockhaul.volumes.qemu.live_held import Tracking, held_member, parent_bitmaps
 from blockhaul.volumes.qemu.live_scratch import Scratch, Watchdog
 from blockhaul.volumes.source import Capture, Request
 

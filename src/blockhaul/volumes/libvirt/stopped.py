@@ -16,7 +16,7 @@ from blockhaul.volumes.libvirt.description import Description, Disk, describe
 from blockhaul.volumes.libvirt.virsh import Domain
 from blockhaul.volumes.locator import open_source
 from blockhaul.volumes.qemu.bitmaps import owner_of
-from blockhaul.volumes.qemu.live_held import tidying
+from blockhaul.volumes.qemu.live_cleanup import tidying
 from blockhaul.volumes.source import Capture, Request, Source
 
 # QEMU locks the first of these bytes to say that it writes, and the second to forbid that.

@@ -1,16 +1,14 @@
 """A thin volume as a source. Each repository keeps one snapshot of it: that of its last backup."""
 
 import contextlib
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from blockhaul.runtime.diskio import DiskFile
 from blockhaul.runtime.errors import BusyError, VolumeError
 from blockhaul.runtime.text import host_name
 from blockhaul.volumes.claims import claim_on_host
-from blockhaul.volumes.file import FileVolume, explained
+from blockhaul.volumes.file import FileVolume, open_file_volume
 from blockhaul.volumes.lvm import commands, snapshots
 from blockhaul.volumes.lvm.inventory import Group, Lv, parse_locator
 from blockhaul.volumes.lvm.snapshots import TEMPORARY, owner_of
@@ -136,16 +134,12 @@ def _tidying(request: Request) -> Iterator[None]:
         request.warn(f"{error}. The next backup tries again")
 
 
-@contextlib.contextmanager
-def _opened(snapshot: Lv) -> Iterator[FileVolume]:
+def _opened(snapshot: Lv) -> AbstractContextManager[FileVolume]:
     if not snapshot.is_active:
         raise VolumeError(
             f"LVM did not activate {snapshot.label}; allow that in volume_list in lvm.conf"
         )
-    with explained(f"open {snapshot.device}"):
-        file = DiskFile(os.open(snapshot.device, os.O_RDONLY))
-    with contextlib.closing(file):
-        yield FileVolume(file, snapshot.label)
+    return open_file_volume(snapshot.device, snapshot.label)
 
 
 def _was_frozen(lv: Lv, mounted: set[str]) -> bool:

@@ -19,6 +19,7 @@ from blockhaul.volumes.qemu.bitmaps import (
     new_bitmap_name,
     owner_of,
 )
+from blockhaul.volumes.qemu.live_cleanup import if_killed, tidying
 from blockhaul.volumes.qemu.live_graph import (
     Disk,
     find_disk,
@@ -27,13 +28,7 @@ from blockhaul.volumes.qemu.live_graph import (
     nodes,
     refuse_if_covered,
 )
-from blockhaul.volumes.qemu.live_held import (
-    Tracking,
-    held_member,
-    if_killed,
-    parent_bitmaps,
-    tidying,
-)
+from blockhaul.volumes.qemu.live_held import Tracking, held_member, parent_bitmaps
 from blockhaul.volumes.qemu.live_scratch import Scratch, Watchdog
 from blockhaul.volumes.qemu.live_server import start_server
 from blockhaul.volumes.qemu.live_view import hold

@@ -2,16 +2,11 @@
 
 import contextlib
 import itertools
-import os
-import shlex
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from blockhaul.runtime.errors import BlockhaulError, VolumeError
-from blockhaul.runtime.guard import Guard
-from blockhaul.runtime.shared_memory import memory_file
+from blockhaul.runtime.errors import VolumeError
 from blockhaul.volumes.base import Extent, Volume
 from blockhaul.volumes.nbd.volume import NbdVolume
 from blockhaul.volumes.qemu.bitmaps import (
@@ -111,28 +106,3 @@ def parent_bitmaps(request: Request) -> list[str]:
     """Those of the job's owner that the parent snapshot names."""
     tokens = filter(None, map(parse_token, request.parent_tokens()))
     return [token.bitmap for token in tokens if owner_of(token.bitmap) == request.owner]
-
-
-@contextlib.contextmanager
-def tidying(request: Request, label: str) -> Iterator[None]:
-    """A failure in here must neither undo a commit nor hide an earlier error."""
-    try:
-        yield
-    except BlockhaulError as error:
-        request.warn(f"could not tidy up on {label}, which the next backup will do: {error}")
-
-
-@contextlib.contextmanager
-def if_killed(module: str, *arguments: str, first: str = ":") -> Iterator[int]:
-    """Run a module of ours if this process dies within the context.
-
-    That never happens before the shell command `first` has ended, whose status this yields.
-    """
-    with open(memory_file(), "wb", buffering=0) as flag:
-        command = shlex.join([sys.executable, "-P", "-m", module, *arguments])
-        guard = Guard(first, f"test -s /proc/{os.getpid()}/fd/{flag.fileno()} || exec {command}")
-        try:
-            yield guard.first_status()
-        finally:
-            flag.write(b"done")
-            guard.finish()

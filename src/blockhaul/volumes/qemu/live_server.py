@@ -34,15 +34,14 @@ def start_server(qmp: Qmp) -> str:
     return path
 
 
-def stop_server_if_idle(qmp: Qmp) -> list[str]:
+def stop_server_if_idle(qmp: Qmp) -> None:
     if not (path := _noted_path(qmp)):
-        return []
+        return
     if any(export["type"] == "nbd" for export in qmp.call("query-block-exports")):
-        return []
+        return
     with contextlib.suppress(RefusedError):  # a run died before it started the server
         qmp.call("nbd-server-stop")
     _forget(qmp, path)
-    return [_NOTE]
 
 
 def remove_socket(path: str) -> None:
