@@ -16,6 +16,8 @@ from typing import Literal
 
 import msgspec
 
+from blockhaul.engine.rules import Keep
+
 GROUP, VERSION = "blockhaul.io", "v1alpha1"
 
 MOVER_COMMAND = ("python", "-m", "blockhaul.kubernetes.mover")
@@ -70,6 +72,8 @@ class MetadataService(Record, frozen=True, kw_only=True, tag="csi", tag_field="k
     address: str
     audience: str
     ca_cert: str  # PEM in base64
+    knows_holes: bool = True
+    """It names what was written to the volume, and so need not name what that was cloned with."""
 
 
 class Rbd(Record, frozen=True, kw_only=True, tag="rbd", tag_field="kind"):
@@ -129,23 +133,11 @@ class Describe(_Task, frozen=True, kw_only=True, tag="describe"):
     snapshot: str  # as on the command line
 
 
-class Rules(Record, frozen=True, kw_only=True):
-    """As `Keep`."""
-
-    last: int = 0
-    within: float = 0
-    hourly: int = 0
-    daily: int = 0
-    weekly: int = 0
-    monthly: int = 0
-    yearly: int = 0
-
-
 class Forget(_Task, frozen=True, kw_only=True, tag="forget"):
     """Of the snapshots with the tag, forget those that are not pinned and that no rule keeps."""
 
     tag: str
-    keep: Rules | None = None
+    keep: Keep | None = None
     names: list[str] = []  # if there are any, `keep` is applied only to these
     zone: str = "UTC"
 
@@ -242,7 +234,7 @@ class Progress(Record, frozen=True, kw_only=True):
 
 
 class Failure(Record, frozen=True, kw_only=True):
-    reason: str  # the error's class without "Error", such as WrongSecret
+    reason: str  # from `reason_for`
     message: str
 
 
@@ -252,6 +244,17 @@ class Report(Record, frozen=True, kw_only=True):
     progress: Progress | None = None
     result: Result | None = None
     error: Failure | None = None
+
+
+def reason_for(kind: type[Exception]) -> str:
+    """Such as WrongSecret."""
+    return kind.__name__.strip("_").removesuffix("Error")
+
+
+def clipped(text: str, longest: int = 2000) -> str:
+    """Text from a hook, a file's name or a repository must not steer a terminal."""
+    plain = "".join(each if each.isprintable() else " " for each in text[: longest + 1]).strip()
+    return plain if len(text) <= longest else plain[: longest - 3] + "..."
 
 
 def page_of(

@@ -1,8 +1,10 @@
 """What the operator decides without a cluster."""
 
+import asyncio
 import json
 from collections import Counter
 from datetime import UTC, datetime, timedelta
+from unittest.mock import AsyncMock
 
 import pytest
 from hypothesis import given, settings
@@ -11,11 +13,17 @@ from hypothesis import strategies as st
 from blockhaul import BlockhaulError, UsageError
 from blockhaul.cli.main import main
 from blockhaul.kubernetes import orders
-from blockhaul.kubernetes.operator import definitions, kinds, manifests, occupancy, tags
+from blockhaul.kubernetes.operator import (
+    definitions,
+    hub_leftovers,
+    kinds,
+    manifests,
+    occupancy,
+    tags,
+)
 from blockhaul.kubernetes.operator.clones import CloneClasses
 from blockhaul.kubernetes.operator.slots import admit
-from blockhaul.kubernetes.operator.snapshots import choose_class
-from blockhaul.kubernetes.operator.timetable import Timetable
+from blockhaul.kubernetes.operator.snapshots import began_empty, choose_class
 
 
 def at(text):
@@ -29,32 +37,17 @@ def test_the_charts_crds_are_those_of_the_types():
 
 
 @pytest.mark.parametrize(
-    ("last", "now", "due"),
+    ("spec", "expected"),
     [
-        ("2026-06-01T00:30", "2026-06-02T00:29:59", None),
-        ("2026-06-01T00:30", "2026-06-02T00:30", "2026-06-02T00:30"),
-        ("2020-01-01T00:00", "2026-06-02T12:00", "2026-06-02T00:30"),
-        ("2026-10-25T00:30", "2026-10-25T01:31", None),  # 02:30 comes twice that night
-        ("2026-03-28T01:30", "2026-03-29T01:00", "2026-03-29T01:00"),  # and here not at all
-        ("2026-06-03T00:30", "2026-06-02T12:00", None),  # the clock was set back
+        ({}, True),
+        ({"dataSource": {"name": "golden"}}, False),
+        ({"dataSourceRef": {"name": "of-a-populator"}}, False),
+        ({"volumeName": "pvc-of-another-claim"}, False),
     ],
 )
-def test_a_schedule_is_due_once_for_all_that_it_missed(last, now, due):
-    assert Timetable("30 2 * * *", "Europe/Oslo").due(at(last), at(now)) == (due and at(due))
-
-
-def test_a_schedule_does_not_walk_through_years_of_missed_minutes():
-    now = at("2026-06-02T12:00:30")
-    assert Timetable("* * * * *", "UTC").due(at("1990-01-01"), now) == now - timedelta(seconds=30)
-
-
-@pytest.mark.parametrize(
-    ("schedule", "zone"),
-    [("61 * * * *", "UTC"), ("0 0 30 2 *", "UTC"), ("@daily", "Mars"), ("@daily", "../passwd")],
-)
-def test_a_wrong_schedule_says_how_to_write_one(schedule, zone):
-    with pytest.raises(UsageError, match="write it as"):
-        Timetable(schedule, zone)
+def test_only_a_volume_that_was_made_for_its_claim_from_nothing_began_empty(spec, expected):
+    claim = {"metadata": {"uid": "12-ab"}, "spec": {"volumeName": "pvc-12-ab"} | spec}
+    assert began_empty(claim) is expected
 
 
 def move(namespace, age=0, slot=None, task="backup"):
@@ -196,3 +189,15 @@ def test_a_wrong_option_is_wrong_usage(options, cause, tmp_path, monkeypatch, ca
     (tmp_path / "credential").write_text("short")
     assert main(["operator", "--mover-image", "image", *options]) == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("owner", "days", "left"), [("hub-1", 29, 1), ("hub-1", 31, None), ("", 31, None)]
+)
+def test_only_a_restore_that_the_hub_left_behind_expires(owner, days, left):
+    made = (datetime.now(UTC) - timedelta(days)).isoformat()
+    body = {"metadata": {"labels": {kinds.OWNER: owner}, "creationTimestamp": made}}
+    cluster = AsyncMock()
+    seconds = asyncio.run(hub_leftovers.expire(cluster, kinds.RESTORE, body))
+    assert (seconds and round(seconds / 86400)) == left
+    assert cluster.delete.called == (bool(owner) and left is None)

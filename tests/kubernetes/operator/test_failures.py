@@ -121,7 +121,7 @@ def test_movers_die_runs_are_deleted_and_a_base_is_lost(
         return home
 
     def killed_while_it_uploads():
-        home = backing_up(mover={"uploadLimit": "1Mi"})
+        home = backing_up(limits={"upload": "1Mi"})
         home.back_up("all", pvcs=["disk"])
         pod = running_mover(home, "backup")
         bucket = home.url.split("/")[2]
@@ -160,7 +160,7 @@ def test_movers_die_runs_are_deleted_and_a_base_is_lost(
         home.assert_tidy(["disk"], bases=[])
 
     def deleted_while_it_uploads():
-        home = backing_up(mover={"uploadLimit": "16Ki"})
+        home = backing_up(limits={"upload": "16Ki"})
         home.back_up("all", pvcs=["disk"])
         running_mover(home, "backup")
         home.delete("Backup", "all")
@@ -308,6 +308,10 @@ def test_hooks_freezes_and_snapshots_that_fail_are_told_as_they_are(operator, te
     assert [each["consistency"] for each in partial["items"]] == ["frozen", "crash"]
     assert "agent is not connected" in partial["items"][1]["message"]
 
+    cluster.peers.thaw_error = "couldn't hold writes: fsfreeze is limited up to 10 seconds"
+    [item] = outcome("windows", "Completed", vms=["db"])["items"]
+    assert (item["consistency"], "Windows holds a freeze" in item["message"]) == ("crash", True)
+
     cluster.csi.snapshot_error = "the pool is full"
     failed = outcome("uncut", "Failed", vms=["db"], freezeTimeout="1s", snapshotTimeout="2s")
     assert failed["message"] == "vm/db: no snapshot was cut within 2s: the pool is full"
@@ -318,6 +322,23 @@ def test_hooks_freezes_and_snapshots_that_fail_are_told_as_they_are(operator, te
     [item] = home.ended("Backup", "late")["items"]
     assert (item["consistency"], "raise freezeTimeout" in item["message"]) == ("crash", True)
     home.assert_tidy(["boot", "plain"], bases=["boot", "plain"])
+
+
+def test_a_clone_is_stored_with_the_inherited_data_that_its_driver_calls_a_hole(
+    operator, tenants, cluster, minio, monkeypatch, tmp_path
+):
+    operator.start()
+    home = tenants().connect()
+    cluster.storage.write(home.claim("golden", size="16Mi"), b"too little for a sample", 9 * MIB)
+    cluster.snapshot("golden", home.name, "golden")
+    source = {"apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot", "name": "golden"}
+    home.claim("clone", size="16Mi", dataSource=source)
+    home.back_up("first", pvcs=["clone"])
+    [item] = home.ended("Backup", "first")["items"]
+    minio.configure(monkeypatch)
+    with Repository.open(home.url, KeyFile(home.key)) as repository:
+        repository.restore(item["snapshot"], tmp_path / "restored")
+    assert (tmp_path / "restored").read_bytes() == home.read("golden")
 
 
 def test_storage_that_retains_has_a_spare_volume_or_a_wrong_clock_spoils_no_backup(

@@ -114,9 +114,10 @@ class MetadataService:
         if call.base and storage.sources[call.base] != storage.sources[target]:
             context.abort(StatusCode.INVALID_ARGUMENT, "the snapshots are of different volumes")
         unit = 64 << 10 if self.kind == FIXED else 4096
-        spans = differences(
-            storage.read(call.base) if call.base else b"", storage.read(target), unit
-        )
+        # As ceph-csi did until 2026, it leaves out what a clone has inherited.
+        base = call.base or storage.origins.get(storage.sources[target])
+        before = storage.read(base) if base in storage.images else b""
+        spans = differences(before, storage.read(target), unit)
         if self.kind == FIXED:
             spans = [(at, at + unit) for start, end in spans for at in range(start, end, unit)]
         ranges = [(start, end - start) for start, end in spans if end > call.start]

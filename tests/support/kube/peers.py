@@ -33,6 +33,8 @@ class Peers:
         self.on_exec = lambda namespace, pod, container, command: (0, "")
         """Gives the exit status and the output. Nothing is run."""
         self.freeze_error = None
+        self.thaw_error = None
+        """Given once, by a guest that is then thawed all the same."""
 
     @contextlib.contextmanager
     def serving(self):
@@ -116,7 +118,8 @@ class Peers:
         if action == "unfreeze":
             self.events.append(("unfreeze", *key))
             self._thaw(key)
-            return web.Response()
+            error, self.thaw_error = self.thaw_error, None
+            return _refusal(500, error) if error else web.Response()
         conditions = dig(instance, "status.conditions", ())
         if self.freeze_error or not any(each["type"] == "AgentConnected" for each in conditions):
             return _refusal(500, self.freeze_error or "the guest agent is not connected")

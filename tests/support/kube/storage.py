@@ -49,6 +49,8 @@ class RbdStorage(NoStorage):
         """POOL/IMAGE, by handle."""
         self.sources = {}
         """The volume of each snapshot."""
+        self.origins = {}
+        """The snapshot that a volume was cloned from."""
         self.bytes_read = {}
         """By handle, what the kernel counted while the volume was last attached."""
         self._folder = folder
@@ -62,6 +64,7 @@ class RbdStorage(NoStorage):
             self.ceph.call("rbd/", "create", image[4:], size)
             return handle
         self.ceph.call(image, "clone", self.images[snapshot], self.images[snapshot][4:])
+        self.origins[handle] = snapshot
         if size != self.sizes[snapshot]:
             self.resize(handle, size)
         return handle

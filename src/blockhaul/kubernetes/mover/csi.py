@@ -49,6 +49,9 @@ class CsiTracker:
         self._sleep = sleep
 
     def mark_allocated(self, marks: Marks) -> None:
+        if not self._service.knows_holes:
+            marks.add(0, marks.size)
+            return
         request = messages.AllocatedRequest(snapshot_name=self._snapshot)
         self._drain("GetMetadataAllocated", request, _Ranges(marks))
 

@@ -1,13 +1,23 @@
 """Freezing and thawing the filesystems of a KubeVirt VM."""
 
 import asyncio
+from itertools import islice
+from typing import NamedTuple
 
 from blockhaul.kubernetes.operator import kinds
 from blockhaul.kubernetes.operator.client import ApiError, Cluster
 from blockhaul.kubernetes.operator.kinds import Body
+from blockhaul.runtime.backoff import pauses
 
-_THAW_PAUSES = (0, 1, 3)
+_THAW_RETRIES = 2
 _SECONDS_FOR_STATUS = 10  # to catch up with a thaw
+_WINDOWS_LET_GO = "fsfreeze is limited"  # its agent says so at the next thaw, and only then
+
+
+class Thaw(NamedTuple):
+    failure: str = ""
+    lapse: str = ""
+    """Why the freeze had ended before."""
 
 
 def claims_of(template: Body) -> list[str]:
@@ -45,16 +55,19 @@ async def freeze(cluster: Cluster, namespace: str, name: str, seconds: float) ->
     await cluster.request("PUT", path, body, accept="*/*", timeout=seconds)
 
 
-async def thaw(cluster: Cluster, namespace: str, name: str) -> str:
-    """Returns why it could not be done. A guest that is not frozen stays as it is."""
+async def thaw(cluster: Cluster, namespace: str, name: str) -> Thaw:
+    """A guest that is not frozen stays as it is."""
     path, failure = kinds.VM_CONTROL.path(namespace, name) + "/unfreeze", ""
-    for pause in _THAW_PAUSES:
+    for pause in (0, *islice(pauses(2, 4), _THAW_RETRIES)):
         await asyncio.sleep(pause)
         try:
             await cluster.request("PUT", path, {}, accept="*/*", timeout=15)
         except ApiError as error:
             failure = str(error)
-            if error.status not in (404, 409):  # it is gone, or does not run
-                continue
-        return ""
-    return failure
+            if error.status in (404, 409):
+                return Thaw(lapse="it stopped meanwhile")
+            if _WINDOWS_LET_GO in failure:
+                return Thaw(lapse="Windows holds a freeze for 10 s, and its snapshots took longer")
+        else:
+            return Thaw()
+    return Thaw(failure)

@@ -14,6 +14,7 @@ from blockhaul.kubernetes.operator.kinds import Body
 from blockhaul.kubernetes.operator.objects import Backup
 from blockhaul.kubernetes.operator.snapshots import UnfitError
 from blockhaul.kubernetes.operator.statuses import Item, now
+from blockhaul.runtime.backoff import pauses
 from blockhaul.runtime.errors import CancelledError
 from blockhaul.runtime.units import parse_duration
 
@@ -96,12 +97,12 @@ class Instant:
             uncut = await self._await_cuts([item], min(deadline - time.monotonic(), self._patience))
             is_in_time = not uncut and time.monotonic() < deadline
         finally:  # a freeze that failed may have frozen some filesystems
-            await _thaw(backup, item)
-        if not is_in_time:
-            self._go_on_unfrozen(
-                item, "its snapshots were not cut while it was; raise freezeTimeout"
-            )
-        return is_in_time
+            lapse = await _thaw(backup, item)
+        if not (lapse or is_in_time):
+            lapse = "its snapshots were not cut while it was; raise freezeTimeout"
+        if lapse:
+            self._go_on_unfrozen(item, lapse)
+        return not lapse
 
     def _go_on_unfrozen(self, item: Item, cause: str) -> None:
         if self._backup.spec.freeze == "Required":
@@ -119,11 +120,11 @@ class Instant:
 
     async def _await_cuts(self, items: list[Item], seconds: float) -> list[tuple[Item, str]]:
         """Returns those that were not cut in that time, each with the storage's last complaint."""
-        backup, deadline, pause = self._backup, time.monotonic() + seconds, _FIRST_PAUSE
+        backup, deadline = self._backup, time.monotonic() + seconds
+        waits = pauses(_FIRST_PAUSE, _LAST_PAUSE)
         uncut: list[tuple[Item, str]] = []
         while items:
-            await asyncio.sleep(pause)
-            pause = min(1.5 * pause, _LAST_PAUSE)
+            await asyncio.sleep(next(waits))
             found = {
                 each["metadata"]["name"]: {"status": each.get("status", {})}
                 async for each in snapshots.each_of(backup, items[0] if len(items) == 1 else None)
@@ -152,10 +153,13 @@ class Instant:
             item.fail(f"no snapshot was cut within {self._backup.spec.snapshot_timeout}: {cause}")
 
 
-async def _thaw(backup: Backup, item: Item) -> None:
-    if failure := await guests.thaw(backup.cluster, backup.namespace, item.object_name):
+async def _thaw(backup: Backup, item: Item) -> str:
+    """Returns why the freeze had ended before, if it had."""
+    failure, lapse = await guests.thaw(backup.cluster, backup.namespace, item.object_name)
+    if failure:
         message = f"{item.name} stays frozen for up to {backup.spec.freeze_timeout}: {failure}"
         await backup.event("ThawFailed", message, warning=True)
+    return lapse
 
 
 async def _for_each(items: Iterable[Item], action: Callable[[Item], Awaitable[None]]) -> None:

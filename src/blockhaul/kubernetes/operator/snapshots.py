@@ -32,6 +32,7 @@ class Origin(orders.Record, frozen=True, kw_only=True):
     storage_class: str  # for its clone
     attachments: dict[str, str]
     bases: list[str]
+    began_empty: bool
     is_shared: bool
     """Whether an earlier VM of the Backup has this disk too, and so has its one base."""
 
@@ -102,6 +103,7 @@ class Planner:
             storage_class=storage_class,
             attachments={name + manifests.CLAIM_SUFFIX: manifest} | extra,
             bases=[] if is_shared else self._bases[uid],
+            began_empty=began_empty(claim),
             is_shared=is_shared,
         )
         metadata = {
@@ -127,6 +129,13 @@ async def _claim_and_driver(backup: Backup, name: str) -> tuple[Body, str]:
     if not (volume and "csi" in volume["spec"] and claim["spec"].get("storageClassName")):
         raise UnfitError(f"the PVC {name} needs a CSI driver and a storage class, for snapshots")
     return claim, volume["spec"]["csi"]["driver"]
+
+
+def began_empty(claim: Body) -> bool:
+    """Whether its volume was made for it, from nothing. Provisioners name those after its uid."""
+    spec = claim["spec"]
+    has_source = spec.get("dataSource") or spec.get("dataSourceRef")
+    return not has_source and bool(spec["volumeName"].endswith(claim["metadata"]["uid"]))
 
 
 def choose_class(classes: list[Body], driver: str, wanted: str | None) -> str:

@@ -9,7 +9,8 @@ from blockhaul.kubernetes.operator.moves import Attached, Move, Moves
 from blockhaul.kubernetes.operator.objects import Backup, Repository
 from blockhaul.kubernetes.operator.selection import claims_in
 from blockhaul.kubernetes.operator.snapshots import Origin, UnfitError
-from blockhaul.kubernetes.operator.statuses import Item, clipped, now, seconds_since
+from blockhaul.kubernetes.operator.statuses import Item, now, seconds_since
+from blockhaul.kubernetes.orders import clipped
 from blockhaul.runtime.units import counted, parse_duration
 
 _RBD_DRIVER = "rbd.csi.ceph.com"
@@ -143,7 +144,10 @@ async def _tracker(
             if audiences - {spec["audience"]}:
                 return orders.Untracked(reason="another disk's driver has the mover's one token")
             return orders.MetadataService(
-                address=spec["address"], audience=spec["audience"], ca_cert=spec["caCert"]
+                address=spec["address"],
+                audience=spec["audience"],
+                ca_cert=spec["caCert"],
+                knows_holes=origin.began_empty,
             )
     reason = f"{driver} has no SnapshotMetadataService"
     if not driver.endswith(_RBD_DRIVER):
