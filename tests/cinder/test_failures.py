@@ -104,8 +104,11 @@ def test_a_killed_child_is_named_and_a_delete_clears_what_it_left(cloud, cinder,
 def test_after_a_restart_the_next_backup_clears_what_was_left(cloud, cinder, api, volume):
     """The service comes back with native threads, so the later tests run on those.
 
-    Its first set-up check fails, and it must recover by itself.
+    Its first set-up check fails, and it must recover by itself. So must a delete that Cinder
+    resumes meanwhile.
     """
+    doomed = api.backup(api.volume())
+    cinder.sql("update backups set status = 'deleting' where id = %s", doomed)
     with cloud.holding("PUT", after=1) as wait_for_a_request, ThreadPoolExecutor() as threads:
         interrupted = api.start("backup", volume_id=volume)
         wait_for_a_request()
@@ -115,12 +118,14 @@ def test_after_a_restart_the_next_backup_clears_what_was_left(cloud, cinder, api
         try:
             restart = threads.submit(cloud.switch, native_threads=True)
             wait_for("a failed check", lambda: "repeated: there is no key file" in cinder.log())
+            api.expect("backup", doomed, "error_deleting")
         finally:
             away.rename(cinder.key_file)
         restart.result()
         wait_for(
             "the old child to end", lambda: not child.is_running() or child.status() == "zombie"
         )
+    wait_for("the delete", lambda: f"backup {doomed} deleted" in cinder.log())
     assert "manager restart" in api.expect("backup", interrupted, "error")["fail_reason"]
     assert cinder.rbd_snapshots(volume) == [f"backup.{interrupted}.snap.blockhaul"]
 

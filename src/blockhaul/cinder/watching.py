@@ -52,17 +52,29 @@ class BackupWatch:
 
 
 def announce_readiness(context: Any) -> None:
-    """The service reports before its check ends, and would get no backups for the next minute."""
+    """Cinder goes on without waiting for the check. So it tells the scheduler that the service is
+    down, which would last a minute, and gives up the deletes that it resumes.
+    """
 
-    def ask_for_reports() -> None:
+    def catch_up() -> None:
         for pause in (0.3, 2, 10):  # it may not be listening yet
             time.sleep(pause)
             try:
                 rpcapi.BackupAPI().publish_service_capabilities(context)
+                _resume_deletes(context)
             except Exception as error:
-                LOG.debug("the scheduler will hear of this service only later: %s", error)
+                LOG.warning("cannot tell Cinder yet that this service is ready: %s", error)
 
-    threading.Thread(target=ask_for_reports, name="blockhaul-ready", daemon=True).start()
+    threading.Thread(target=catch_up, name="blockhaul-ready", daemon=True).start()
+
+
+def _resume_deletes(context: Any) -> None:
+    """Only a delete that never reached a driver has this status. A key needs a user's token."""
+    for row in rows.find(host=cfg.CONF.host, status="error_deleting"):
+        again = {"status": "deleting", "fail_reason": None}
+        if not row.encryption_key_id and row.conditional_update(again, {"status": row.status}):
+            LOG.info("resuming the delete of backup %s", row.id)
+            rpcapi.BackupAPI().delete_backup(context, row)
 
 
 def is_restoring(backup: Row) -> bool:
