@@ -3,12 +3,12 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
-PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
+from tests.manual.pages import PAGES, ROOT, prose
+
+SOURCES = (".py", ".yaml", ".yml", ".toml", ".service")
 EXAMPLES = [
     example
     for page in ("docs/api.md", "CONTRIBUTING.md")
@@ -25,13 +25,23 @@ def test_an_example_of_the_api_runs(example, tmp_path):
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_within_the_project_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    def leads_somewhere(path, _, anchor):
         target = page.parent / path if path else page
-        assert target.exists()
-        assert not anchor or anchor in anchors(target)
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = re.findall(r"\]\((?!https:)([^)]*)\)", prose(page))
+    assert [link for link in links if not leads_somewhere(*link.partition("#"))] == []
+
+
+def test_the_pages_that_the_source_names_exist():
+    folders = [ROOT / name for name in ("src", "deploy", "benchmarks")]
+    files = [path for each in folders for path in each.rglob("*") if path.suffix in SOURCES]
+    named = {name for path in files for name in re.findall(r"docs/[\w/-]+\.md", path.read_text())}
+    assert named
+    assert {name for name in named if not (ROOT / name).exists()} == set()

@@ -40,9 +40,7 @@ def test_each_action_is_in_the_manual():
     assert [action for action in options.COMMANDS if f"`{action}" not in MANUAL] == []
 
 
-def test_the_manuals_commands_and_policies_are_valid():
-    lines = re.findall(r"^blockhaul (fleet [^>\n]*)", MANUAL, re.MULTILINE)
-    assert len({parse(shlex.split(line, comments=True)).command for line in lines}) > 5
+def test_the_manuals_policies_are_valid():
     files = re.findall(r"^\[\[policy\]\].*?(?=^```|^EOF)", MANUAL, re.DOTALL | re.MULTILINE)
     assert all(msgspec.convert(tomllib.loads(text), PolicyFile).policy for text in files)
     assert files
