@@ -1,5 +1,6 @@
 """`blockhaul completion`: a script for the shell, made from the table of commands."""
 
+import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 
@@ -19,7 +20,9 @@ def completion(arguments: Namespace) -> int:
     root.add_argument("--version", action="store_true", help="show the version")
     _add_flags(root, Command("", "", *shared.repository()).groups)  # often before the command
     _add_commands(root, "")
-    print_lines(*shtab.complete(root, arguments.shell).expandtabs().splitlines())
+    script = shtab.complete(root, arguments.shell)
+    script = re.sub(r'"\(\*\)::?', '"*:', script)  # or zsh completes only the first of several
+    print_lines(*script.expandtabs().splitlines())
     return DONE
 
 
