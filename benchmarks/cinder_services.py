@@ -254,7 +254,7 @@ def main() -> None:
     parser.add_argument("--cinder-python", default=os.environ.get("CINDER_PYTHON"))
     options = parser.parse_args()
     if not options.cinder_python:
-        parser.error("give --cinder-python or CINDER_PYTHON; see docs/cinder.md")
+        parser.error("give --cinder-python or CINDER_PYTHON; see docs/tested.md")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     folder = options.work.resolve() / "cinder-services"

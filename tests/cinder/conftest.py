@@ -102,7 +102,7 @@ class Cloud:
 @pytest.fixture(scope="package")
 def cinder_python():
     if not (python := os.environ.get("CINDER_PYTHON")):
-        unavailable("CINDER_PYTHON names no Python with Cinder and blockhaul; see docs/cinder.md")
+        unavailable("CINDER_PYTHON names no Python with Cinder and blockhaul; see docs/tested.md")
     return python
 
 
