@@ -17,6 +17,8 @@ from blockhaul.volumes.target import open_target, refuse_if_in_use
 
 _NO_OTHER_WRITER = FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, 201, 1, 0)  # as QEMU says it
 
+_NO_WAIT: int = getattr(os, "RWF_NOWAIT", 0)  # portable builds of Python, such as conda's, lack it
+
 
 class CachedFile(DiskFile):
     """Goes through the page cache, since a guest reads the same again, and in small pieces."""
@@ -31,10 +33,12 @@ class CachedFile(DiskFile):
 
     def is_cached(self, offset: int, length: int) -> bool:
         """A guess from the range's ends. If it is wrong, the read only takes longer."""
+        if not _NO_WAIT:
+            return False
         try:
             if length > ALIGNMENT:
-                os.preadv(self.fd, [self._probe], offset, os.RWF_NOWAIT)
-            os.preadv(self.fd, [self._probe], offset + max(length - 1, 0), os.RWF_NOWAIT)
+                os.preadv(self.fd, [self._probe], offset, _NO_WAIT)
+            os.preadv(self.fd, [self._probe], offset + max(length - 1, 0), _NO_WAIT)
         except OSError:
             return False
         return True

@@ -7,6 +7,8 @@ import os
 import struct
 from collections.abc import Iterator
 
+from blockhaul.runtime.shared_memory import memory_file
+
 _ROW = struct.Struct("4d")
 
 
@@ -14,7 +16,7 @@ class Ledger:
     """Make it before forking. Its locks are a process's, so use it from one thread of each."""
 
     def __init__(self) -> None:
-        self._fd = os.memfd_create("blockhaul-gateway")
+        self._fd = memory_file()
 
     @contextlib.contextmanager
     def row(self, name: str) -> Iterator[list[float]]:
