@@ -32,9 +32,9 @@ class LiveTarget:
     def __init__(self, locator: Locator, rules: TargetRules) -> None:
         self.locator = locator
         self.rules = rules
-        text = os.fspath(locator)
-        kind = text.partition(":")[0] if backend_of(locator) else None
-        if kind in ("ebs", "qmp", "libvirt"):
+        text, backend = os.fspath(locator), backend_of(locator)
+        kind = text.partition(":")[0] if backend else None
+        if backend and not (backend.target and backend.can_read_target):
             raise UsageError(
                 f"{kind}: cannot be served while it is restored; give a file, a device, an image, "
                 "an NBD URI, rbd: or lvm:"
@@ -44,8 +44,8 @@ class LiveTarget:
             text = f"{kind}:" * bool(kind) + os.path.abspath(self._path)
         self._is_raw = kind is None
         self.name = path_text(text)
-        self.outlives_us = kind in (None, "rbd", "lvm")  # no other process holds its writes back
-        self.names_holes = kind != "lvm"
+        self.outlives_us = backend is None or backend.keeps_unflushed
+        self.names_holes = not (backend and backend.maps_once)
 
     def check(self, job: Job, size: int) -> None:
         """Make every refusal, and change nothing."""

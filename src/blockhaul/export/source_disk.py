@@ -16,8 +16,6 @@ from blockhaul.volumes.locator import SourceLike, backend_of, image_path, local_
 from blockhaul.volumes.rbd.spec import Spec
 from blockhaul.volumes.source import CapturedVolume, Source, look_at
 
-_MAPPED_ONCE = ("rbd:", "lvm:")  # their holes are looked up when they are opened
-
 
 def is_source(text: str) -> bool:
     """Or else it names a snapshot."""
@@ -39,12 +37,17 @@ def source_disk(
 
         if (spec := Spec.parse(text)).snapshot is None:
             return writable_image(spec, job)
-    elif image_path(text) or text.startswith(("nbd", "lvm:")):
+    elif (backend := backend_of(text)) and backend.target and backend.can_read_target:
         return _in_place(text, job, TargetRules(overwrite=True, force_in_use=force_in_use))
     raise UsageError(
         f"{text or open_source(locator).identity} cannot be written in place; leave --writable "
         "out, or export a backup of it"
     )
+
+
+def _follows_writes(locator: str) -> bool:
+    """Whether its holes do."""
+    return not ((backend := backend_of(locator)) and backend.maps_once)
 
 
 def _check_member(wanted: str | None, name: str | None) -> None:
@@ -61,7 +64,7 @@ def _captured(source: Source, text: str, job: Job, member: str | None) -> Iterat
             names = ["rbd", unique, *text.split("@")[1:]]
         else:
             names = [source.identity, *[captured.name] * (len(capture.volumes) > 1)]
-        names_holes = capture.held or not text.startswith(_MAPPED_ONCE)
+        names_holes = capture.held or _follows_writes(text)
         yield VolumeDisk(volume, identity_of(*names), names_holes=names_holes)
 
 
@@ -84,7 +87,7 @@ def _in_place(locator: str, job: Job, rules: TargetRules) -> Iterator[Disk]:
             size = before.size
     with open_volume(job, locator, size, rules) as target:
         assert target.volume
-        names_holes = not locator.startswith(_MAPPED_ONCE)
+        names_holes = _follows_writes(locator)
         identity = identity_of(source.identity)
         disk = VolumeDisk(target.volume, identity, writable=True, names_holes=names_holes)
         try:

@@ -41,3 +41,11 @@ class Backend:
     """The locators that fit a pattern."""
     sizes: Callable[[Sequence[str]], Iterable[tuple[str, int]]] | None = None
     """Of those of many locators that it can find. It claims and changes nothing."""
+
+    # What an export must know of it.
+    maps_once: bool = False
+    """Its holes are looked up when it is opened, and `extents` does not follow later writes."""
+    can_read_target: bool = True
+    """Whether a target can be read while it is written."""
+    keeps_unflushed: bool = False
+    """Whether a write outlasts a kill of this process, since no helper of ours holds it back."""

@@ -36,4 +36,4 @@ def _sizes(locators: Sequence[str]) -> list[tuple[str, int]]:
     return [(locator, known[locator]) for locator in locators if locator in known]
 
 
-BACKEND = Backend(LvmSource, open_lv, _matches, _sizes)
+BACKEND = Backend(LvmSource, open_lv, _matches, _sizes, maps_once=True, keeps_unflushed=True)

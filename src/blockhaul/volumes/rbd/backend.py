@@ -68,4 +68,4 @@ def _is_pattern(text: str) -> bool:
     return any(sign in text for sign in "*?[")
 
 
-BACKEND = Backend(RbdSource, open_target, _matches, _sizes)
+BACKEND = Backend(RbdSource, open_target, _matches, _sizes, maps_once=True, keeps_unflushed=True)
