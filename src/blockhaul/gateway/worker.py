@@ -6,7 +6,7 @@ import functools
 import logging
 import signal
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor  # noqa: TID251 (asyncio takes no other)
 
 import uvloop
 

@@ -71,7 +71,7 @@ def read_toml(
     path: str | os.PathLike[str], most_mib: int = 1
 ) -> tuple[dict[str, Any], os.stat_result]:
     """With the status of the very file that was read, for those who check who can write it."""
-    import tomllib  # slow to import
+    import tomllib  # noqa: TID251 (slow to import)
 
     label = path_text(path)
     try:

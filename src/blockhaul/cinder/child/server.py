@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 import msgspec
 
@@ -29,6 +29,7 @@ from blockhaul.cinder.messages import (
     Settings,
     line,
 )
+from blockhaul.runtime.pool import Threads
 
 LOG = logging.getLogger(__name__)
 
@@ -66,8 +67,8 @@ class _Line(Observer):
 
 class Server:
     def __init__(self, settings: Settings) -> None:
-        self._seats = ThreadPoolExecutor(settings.jobs, "seat")
-        self._others = ThreadPoolExecutor(_LIGHT_ORDERS, "order")
+        self._seats = Threads(settings.jobs, "seat")
+        self._others = Threads(_LIGHT_ORDERS, "order")
         repositories, budget = Repositories(settings), shared_budget(settings)
         sweeper = Sweeper(settings.notes, repositories, budget, self._seats)
         self._work = Work(settings, repositories, budget, sweeper)

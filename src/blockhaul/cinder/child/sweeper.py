@@ -5,13 +5,13 @@ import os
 import threading
 import time
 from collections import defaultdict
-from concurrent.futures import Executor
 from pathlib import Path
 from urllib.parse import quote, unquote
 
 from blockhaul.api import BlockhaulError, Budget, NoRepositoryError, Observer, PruneResult
 from blockhaul.cinder.child.repositories import Repositories
 from blockhaul.runtime.diskio import sync_directory
+from blockhaul.runtime.pool import Threads
 from blockhaul.runtime.units import duration_text, size_text
 
 LOG = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class _Logged(Observer):
 
 class Sweeper:
     def __init__(
-        self, notes: str, repositories: Repositories, budget: Budget, seats: Executor
+        self, notes: str, repositories: Repositories, budget: Budget, seats: Threads
     ) -> None:
         self._notes = Path(notes)
         self._repositories = repositories

@@ -6,7 +6,7 @@ is cut goes on from its last range. A reply that breaks the API's rules spoils t
 
 import base64
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from blockhaul.kubernetes import orders
 from blockhaul.kubernetes.mover import csi_messages as messages
 from blockhaul.kubernetes.mover.marks import Marks
 from blockhaul.runtime.backoff import pauses
+from blockhaul.runtime.pool import Threads
 
 _NAME = "the SnapshotMetadata service"
 _RETRIES = 3  # in a row that bring nothing new
@@ -81,7 +82,7 @@ class CsiTracker:
 
     def _call(self, method: str, request: Any, ranges: "_Ranges") -> None:
         # The channel closes first, and so ends the call that the thread waits for.
-        with ThreadPoolExecutor(1) as thread, self._channel() as channel:
+        with Threads(1, "csi") as thread, self._channel() as channel:
             call: Any = channel.unary_stream(
                 f"/{messages.SERVICE}/{method}",
                 type(request).SerializeToString,
