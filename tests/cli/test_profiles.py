@@ -46,7 +46,7 @@ def names(cli):
 def test_a_run_backs_up_forgets_and_prunes_only_its_own_names(run, cli):
     for _ in range(2):
         cli("backup", "disk", "--name", "db1")
-    write('sources = "disk"\nname = "db[1]"\nretention.keep-last = 1\nprune.grace = 0')
+    write('sources = "disk"\nname = "db[1]"\nkeep.last = 1\nprune.grace = 0')
     run()
     Path("disk").write_bytes(CONTENT[::-1])
     done = run("--json")
@@ -64,7 +64,7 @@ def test_a_name_whose_backup_failed_loses_no_snapshot(run, cli):
         cli("backup", name), cli("backup", name)
     Path("b.img").unlink()
     os.mkfifo("b.img")
-    write('each = ["*.img", "none*"]\nretention = { keep-last = 1 }')
+    write('each = ["*.img", "none*"]\nkeep = { last = 1 }')
     done = run("--json")
     assert (done.status, done.json["status"]) == (1, 1)
     assert [Path(each["source"]).name for each in done.json["failed"]] == ["none*", "b.img"]
@@ -74,14 +74,14 @@ def test_a_name_whose_backup_failed_loses_no_snapshot(run, cli):
 @pytest.mark.slow
 def test_rules_with_tags_leave_other_snapshots_of_the_name(run, cli):
     cli("backup", "disk", "--tag", "by-hand")
-    write('sources = "disk"\ntags = ["t"]\nretention = { keep-last = 1, tags = ["t"] }')
+    write('sources = "disk"\ntags = ["t"]\nkeep = { last = 1, among-tags = ["t"] }')
     run(), run()
     assert [each["tags"] for each in cli("snapshots", "--json").json] == [["by-hand"], ["t"]]
 
 
 def test_a_dry_run_changes_nothing_and_finds_a_missing_source(run, cli):
     cli("backup", "disk"), cli("backup", "disk")
-    rest = 'pre-command = "touch hook"\nmetrics-file = "m.prom"\nretention.keep-last = 1'
+    rest = 'pre-command = "touch hook"\nmetrics-file = "m.prom"\nkeep.last = 1'
     write(f'sources = "disk"\nprune.grace = 0\n{rest}')
     before = files()
     done = run("--dry-run")
@@ -94,14 +94,14 @@ def test_a_dry_run_changes_nothing_and_finds_a_missing_source(run, cli):
 
 def test_a_dry_run_takes_no_new_name_for_a_glob(run, cli):
     cli("backup", "disk", "--name", "db1"), cli("backup", "disk", "--name", "db1")
-    write('sources = "disk"\nname = "db[1]"\nretention.keep-last = 1')
+    write('sources = "disk"\nname = "db[1]"\nkeep.last = 1')
     done = run("--dry-run", "--json")
     assert (done.status, done.json["forget"]["forgotten"]) == (0, [])
 
 
 def test_an_unreadable_snapshot_of_the_name_is_damage(run, cli, saved):
     flip_a_bit("snapshots")
-    write('sources = "disk"\nname = "db"\nretention.keep-last = 1')
+    write('sources = "disk"\nname = "db"\nkeep.last = 1')
     done = run("--json")
     assert (done.status, done.json["names"]) == (4, ["db"])
     assert [each["step"] for each in done.json["failed"]] == ["forget"]
@@ -174,8 +174,9 @@ def test_a_profiles_limits_and_metrics_file_reach_the_job(run, bare):
     ("text", "message"),
     [
         ('limit_uplod = "1M"', "unknown key profiles.p.limit_uplod (did you mean limit-upload?)"),
-        ("keep-daily = 7", "belongs in a profile's retention table"),
-        ("retention.daily = 7", "did you mean keep-daily?"),
+        ("keep-daily = 7", "write it as keep.daily"),
+        ("daily = 7", "belongs in a profile's keep table"),
+        ("keep.tags = 7", "among-tags limits the rules"),
         ('password = "hunter2"', "a profile holds no secret"),
         ('s3.secret-access-key = "hunter2"', "a profile holds no secret"),
         ("name = 5", "profiles.p.name: it must be text"),
@@ -187,13 +188,13 @@ def test_a_profiles_limits_and_metrics_file_reach_the_job(run, bare):
         ('memory = "1M"', "profiles.p.memory: a job needs at least"),
         ('limit-read = "fast"', "profiles.p.limit-read: 'fast' is not"),
         ("compression = 99", "profiles.p.compression: compression must be"),
-        ("retention.keep-last = -1", "profiles.p.retention.keep-last: "),
-        ("retention = {}", "profiles.p.retention has no rule"),
-        ("retention.keep-last = 0", "profiles.p.retention has no rule"),
-        ('retention = { keep-last = 1, tags = "t" }', "none of the profile's tags"),
+        ("keep.last = -1", "profiles.p.keep.last: "),
+        ("keep = {}", "profiles.p.keep has no rule"),
+        ("keep.last = 0", "profiles.p.keep has no rule"),
+        ('keep = { last = 1, among-tags = "t" }', "none of the profile's tags"),
         ("cpus = 0", "profiles.p.cpus: the number of CPUs"),
         ("limit-upload = 100", "profiles.p.limit-upload: '100' is unclear"),
-        ("retention = 7", "profiles.p.retention must be a table"),
+        ("keep = 7", "profiles.p.keep must be a table"),
         ("prune.grace = 3", "profiles.p.prune.grace: '3' is not a duration"),
         ('key-file = "k"\npassword-file = "p"', "keep one"),
         ("memory = 1G", "is not valid TOML"),
@@ -243,7 +244,7 @@ def test_the_file_is_looked_for_in_order(bare, monkeypatch):
     write('sources = "disk"', "named.toml")
     monkeypatch.setenv("BLOCKHAUL_CONFIG", "named.toml")
     assert settings(config=None).config == os.path.abspath("named.toml")
-    assert settings(config="system.toml").config == os.path.abspath("system.toml")
+    assert settings(config="etc/profiles.toml").config == os.path.abspath("etc/profiles.toml")
 
 
 @pytest.mark.slow
@@ -263,7 +264,7 @@ def test_a_profiles_s3_settings_win_over_the_environment(bare, s3_location, monk
 def test_the_shipped_example_parses(bare):
     Path("p.toml").write_text((SHIPPED / "profiles.toml").read_text())
     assert settings(profile="nightly").prune == {"max_unused": 10}
-    assert settings(profile="database").retention["keep_daily"] == 7
+    assert settings(profile="database").keep["keep_daily"] == 7
 
 
 def test_the_shipped_service_runs_a_command_that_exists():
@@ -289,7 +290,7 @@ def test_systemd_accepts_the_shipped_units(tmp_path):
     ("text", "flags"),
     [
         ('metrics-file = "m.prom"\ncpus = "1000-1001"', ()),
-        ('metrics-file = "m.prom"\nretention.keep-last = 0', ()),
+        ('metrics-file = "m.prom"\nkeep.last = 0', ()),
         ('metrics-file = "m.prom"\nmetrics-listen = "http"', ()),
         ("not TOML", ("--metrics-file", "m.prom")),
     ],
@@ -312,7 +313,7 @@ def test_a_profile_works_in_a_locale_that_cannot_spell_it(cli):
     Path("disk").rename("dïsk")
     Path("p.toml").write_text(
         f'{DEFAULTS}[profiles."ñ"]\nsources = "dïsk"\nname = "bücher"\ntags = "é"\n'
-        'metrics-file = "ü.prom"\nretention.keep-last = 1'
+        'metrics-file = "ü.prom"\nkeep.last = 1'
     )
     Path("p.toml").chmod(0o644)
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

@@ -72,7 +72,7 @@ def test_a_profile_that_others_can_write_runs_no_command(run):
 def test_problems_with_files_give_status_3_and_retention_still_runs(run, cli, monkeypatch):
     os.setxattr("tree/a", "user.long", b"too long")
     monkeypatch.setattr(backup, "MAX_XATTR_BYTES", 1)
-    write('sources = "tree"\nretention.keep-last = 1')
+    write('sources = "tree"\nkeep.last = 1')
     assert run().failed(3, "warning: a: its xattrs")
     assert run("--json").json["status"] == 3
     assert len(cli("snapshots", "--json").json) == 1

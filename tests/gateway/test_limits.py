@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import psutil
 import pytest
+from aiohttp import web
 
 from blockhaul.gateway.admission import Admission
 from blockhaul.gateway.connections import Connections
@@ -216,3 +218,50 @@ def test_a_tls_connection_keeps_little_of_what_it_carried(tmp_path):
             plain.sendall(b"GET / HTTP/1.1\r\n\r\n")
             wire.bytes_until_closed(plain)
     assert "Traceback" not in gateway.messages
+
+
+def request_with(headers):
+    lines = (b"x-%d: %s\r\n" % (number, b"x" * 4000) for number in range(headers))
+    return b"GET /healthz HTTP/1.1\r\nhost: x\r\n" + b"".join(lines) + b"\r\n"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [request_with(9), request_with(9)[:-2], request_with(0) * 5],
+    ids=["whole", "unfinished", "pipelined"],
+)
+def test_too_much_of_headers_ends_the_connection(data):
+    async def scene():
+        connection, transport = Connections(None, limit=8, timeout=60)(), Mock()
+        connection.transport = transport
+        connection.data_received(data)
+        assert transport.abort.called
+
+    asyncio.run(scene())
+
+
+def test_behind_a_slow_request_only_the_next_is_read_and_all_are_answered():
+    async def handle(request):
+        handled.append(request)
+        await go_on.wait()
+        return web.Response(text="done")
+
+    async def scene():
+        accepting = asyncio.create_task(Connections(handle, 8, 60).accept(listener))
+        reader, writer = await asyncio.open_connection(*listener.getsockname())
+        writer.write(request_with(7))
+        while not handled:
+            await asyncio.sleep(0.001)
+        writer.write(request_with(7) * 2)
+        while handled[0].transport.is_reading():
+            await asyncio.sleep(0.001)
+        go_on.set()
+        for _ in range(3):
+            await reader.readuntil(b"done")
+        writer.close()
+        accepting.cancel()
+
+    handled, go_on = [], asyncio.Event()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        asyncio.run(asyncio.wait_for(scene(), 60))

@@ -28,7 +28,7 @@ S3_VARIABLES = {
     "ca-bundle": "AWS_CA_BUNDLE",
     "addressing": "BLOCKHAUL_S3_ADDRESSING",
 }
-_TABLES = ("s3", "retention", "prune")
+TABLES = ("s3", "keep", "prune")
 _PRUNE_KEYS = ("max-unused", "grace", "dead-after", "wait")
 _NOT_FOR_PROFILES = ("json", "quiet", "parent", "changed")
 _SECRET_ITSELF = re.compile(r"pass(word|phrase)|key|(aws.)?(secret|access|session)(?!.*file).*")
@@ -41,13 +41,14 @@ def flags_of(table: str) -> dict[str, Flag]:
     """The keys of a table, where "" is the profile itself."""
     if table == "s3":
         return {key: Flag(f"--{key} TEXT", "") for key in S3_VARIABLES}
-    command = COMMANDS[{"": "backup", "retention": "forget", "prune": "prune"}[table]]
+    command = COMMANDS[{"": "backup", "keep": "forget", "prune": "prune"}[table]]
     flags = {(flag.names or [flag.dest])[-1].removeprefix("--"): flag for flag in command.flags}
     if table == "prune":
         return {key: flags[key] for key in _PRUNE_KEYS}
     flags["tags"] = flags.pop("tag")
-    if table == "retention":
-        return {key: flag for key, flag in flags.items() if key.startswith(("keep-", "tags"))}
+    if table == "keep":
+        rules = (key.removeprefix("keep-") for key in flags if key.startswith("keep-"))
+        return {rule: flags[f"keep-{rule}"] for rule in rules} | {"among-tags": flags["tags"]}
     return {key: flag for key, flag in flags.items() if key not in _NOT_FOR_PROFILES}
 
 
@@ -89,14 +90,14 @@ def _table(where: str, value: object) -> Table:
 def _checked(where: str, content: object, table: str = "") -> Table:
     """`false` stays False, and takes a default back."""
     content, flags = _table(where, content), flags_of(table)
-    _refuse_unknown(where, content, [*flags, *(() if table else _TABLES)])
+    _refuse_unknown(where, content, [*flags, *(() if table else TABLES)])
     if len(secrets := [key for key in SECRETS if content.get(key)]) > 1:
         raise UsageError(f"{where} has {' and '.join(secrets)}; keep one")
     checked: Table = {}
     for key, value in content.items():
         if value is False:
             checked[key] = False
-        elif key in _TABLES:
+        elif key in TABLES:
             inner = {} if key == "prune" and value is True else value
             checked[key] = _checked(f"{where}.{key}", inner, key)
         else:
@@ -133,13 +134,17 @@ def _word(value: object) -> str:
 def _refuse_unknown(where: str, content: Table, known: list[str]) -> None:
     problems = []
     for key in (key for key in content if key not in known):
-        homes = [table for table in ("", *_TABLES) if key in flags_of(table)]
+        homes = [table for table in ("", *TABLES) if key in flags_of(table)]
         if _SECRET_ITSELF.fullmatch(key.lower()):
             hint = "a profile holds no secret, so use key-file, password-file, password-command "
             hint += "or s3.credentials-file"
+        elif key == "tags" and where.endswith(".keep"):
+            hint = "among-tags limits the rules to the snapshots with some tag"
         elif homes:
             table = f"a profile's {homes[0]} table" if homes[0] else "the profile's own table"
             hint = f"it belongs in {table}" if where else "put it under [defaults] or a profile"
+        elif key.startswith("keep-"):
+            hint = f"write it as {key.replace('-', '.', 1)}"
         elif key == "limits":
             hint = "limits such as limit-upload stand in the profile's own table"
         elif not where and isinstance(content[key], dict):
@@ -159,7 +164,7 @@ def _nearest(word: str, known: Iterable[str]) -> str | None:
 
 def _merged(defaults: Mapping[str, Any], own: Mapping[str, Any]) -> Table:
     merged = {key: value for key, value in {**defaults, **own}.items() if value is not False}
-    for key in merged.keys() & _TABLES:
+    for key in merged.keys() & TABLES:
         merged[key] = _merged(defaults.get(key) or {}, own.get(key) or {})
     return merged
 

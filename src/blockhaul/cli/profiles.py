@@ -29,7 +29,7 @@ _OBSERVING = ("metrics-file", "metrics-listen", "trace")
 
 @contextlib.contextmanager
 def profiled(arguments: Namespace) -> Iterator[None]:
-    """Give `arguments` all that `backup` takes, and `retention` and `prune` (mappings, or None)."""
+    """Give `arguments` all that `backup` takes, and `keep` and `prune` (mappings, or None)."""
     arguments.config = find_file(arguments.config)
     profile = read_profile(arguments.config, path_text(arguments.profile))
     profile = _anchored(profile, os.path.dirname(arguments.config))
@@ -43,7 +43,7 @@ def profiled(arguments: Namespace) -> Iterator[None]:
         given = getattr(arguments, flag.dest, None)
         if key not in overruled and (given is None or given is False or given == []):
             setattr(arguments, flag.dest, profile.get(key, flag.default))
-    for table in ("retention", "prune"):
+    for table in ("keep", "prune"):
         flags = flags_of(table)
         values = {flags[key].dest: value for key, value in profile.get(table, {}).items()}
         setattr(arguments, table, values if table in profile else None)
@@ -59,14 +59,14 @@ def _check(profile: Table, where: str, command: str) -> None:
         raise UsageError(f"{where} has nothing to back up; give it sources or each, or a command")
     if "name" in profile and profile.get("each") and not has_one:
         raise UsageError(f"{where}.name is for the one snapshot of sources, and each makes many")
-    if (retention := profile.get("retention")) is None:
+    if (keep := profile.get("keep")) is None:
         return
-    if not any(value for key, value in retention.items() if key.startswith("keep-")):
-        raise UsageError(f"{where}.retention has no rule above 0; add one such as keep-daily = 7")
-    if (tags := set(retention.get("tags", ()))) and tags.isdisjoint(profile.get("tags", ())):
+    if not any(value for key, value in keep.items() if key != "among-tags"):
+        raise UsageError(f"{where}.keep has no rule above 0; add one such as daily = 7")
+    if (tags := set(keep.get("among-tags", ()))) and tags.isdisjoint(profile.get("tags", ())):
         raise UsageError(
-            f"{where}.retention.tags has none of the profile's tags, so its snapshots would never "
-            "be forgotten; give both the same tags"
+            f"{where}.keep.among-tags has none of the profile's tags, so its snapshots would "
+            "never be forgotten; give both the same tags"
         )
 
 

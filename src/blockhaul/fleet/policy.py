@@ -46,7 +46,7 @@ class JobLimits(Table, frozen=True):
 class Retry(Table, frozen=True):
     attempts: Annotated[int, Meta(ge=1, le=100)] = 3
     backoff: Text = "1m"
-    """Before the second attempt. It doubles for each later one, up to an hour."""
+    """The longest pause before the second attempt. It doubles each time, up to an hour."""
     timeout: Text = "24h"
     """An attempt that runs longer is stopped, and has failed."""
 

@@ -13,6 +13,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
+from blockhaul.engine.rules import Keep
+
 VERSION = 1
 
 ENROL = f"/spoke/v{VERSION}/enrol"
@@ -103,16 +105,6 @@ class Inventory(Message, frozen=True):
     """Why discovery was incomplete. While there are any, no source is taken to be gone."""
 
 
-class Keep(Message, frozen=True):
-    last: int = 0
-    within: float = 0
-    hourly: int = 0
-    daily: int = 0
-    weekly: int = 0
-    monthly: int = 0
-    yearly: int = 0
-
-
 class Backup(Message, frozen=True, tag="backup", tag_field="kind"):
     repository: str
     source: str
@@ -197,6 +189,8 @@ class Order(Attempt, frozen=True):
 
     task: Task
     limits: Limits = Limits()
+    key: Annotated[str, Meta(pattern=r"^[0-9a-f]{0,64}$(?!\n)")] = ""
+    """The same in each attempt. It tells the job from an older one, whose id was used again."""
 
 
 class Progress(Message, frozen=True):

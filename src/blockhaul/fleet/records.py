@@ -29,8 +29,10 @@ SpokeState = Literal["online", "offline", "revoked"]
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 VolumeState = Literal["damaged", "overdue", "failing", "unprotected", "waiting", "ok", "gone"]
 """Worst first. `unprotected`: no policy chooses it. `waiting`: its first backup is not yet due."""
-ProblemKind = Literal["damaged", "overdue", "failing", "offline", "discovery"]
-"""Worst first. `overdue`: past its objective. `discovery`: a spoke cannot list its sources."""
+ProblemKind = Literal["damaged", "overdue", "failing", "vanished", "offline", "discovery"]
+"""Worst first. `overdue`: past its objective. `vanished`: a policy chose it, and its spoke no
+longer has it. `discovery`: a spoke cannot list its sources."""
+EventKind = Literal["job-failed", "objective-missed", "volume-vanished"]
 
 MOST_COUNTED = 10_000
 MOST_AT_ONCE = 1000
@@ -323,7 +325,7 @@ class Event(Record, frozen=True):
     """What the webhook is sent. It may come twice, with the same `id`."""
 
     id: str
-    event: Literal["job-failed", "objective-missed"]
+    event: EventKind
     time: Time
     text: str
     spoke_name: str

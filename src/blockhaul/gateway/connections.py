@@ -13,6 +13,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
+from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 
 from blockhaul.gateway import tls
 from blockhaul.runtime.buffers import KIB
@@ -24,18 +25,23 @@ _Connection = web.RequestHandler
 _TICK = 0.1
 _IDLE_ENOUGH = 0.5  # before that, its request or the end of its reply may be on the way
 _SLOW_HANDSHAKE = 3.0
+_LARGEST_HEAD = 32 * KIB
+_MOST_PIPELINED = 4
 _MOST_UNSENT = 256 * KIB  # in the kernel; with more, a slow download would look like a stalled one
 
 # What aiohttp would log is a client's malformed HTTP, with its headers and a traceback.
 _SILENT = logging.Logger("blockhaul.gateway", logging.CRITICAL + 1)
 
 
-class Connections(web.Server):
-    def __init__(self, handler: _Handler, limit: int, timeout: float) -> None:
+class _Frugal(web.RequestHandler):
+    """aiohttp would hold 32 pipelined requests, each with all the headers that it allows."""
+
+    def __init__(self, server: web.Server, timeout: float) -> None:
         super().__init__(
-            self._handle,
+            server,
+            loop=asyncio.get_running_loop(),
             logger=_SILENT,
-            access_log=None,
+            access_log=_SILENT,
             auto_decompress=False,
             read_bufsize=64 * KIB,
             max_line_size=12 * KIB,
@@ -44,6 +50,31 @@ class Connections(web.Server):
             # A refused body is read and dropped, since many clients read no reply until it is sent.
             lingering_time=timeout,
         )
+        # Nothing more is read while a request waits for the one before it.
+        self._max_msg_queue_size, self._msg_queue_resume_size = 1, 0
+        self._newest_body: StreamReader = EMPTY_PAYLOAD
+        self._unfinished_head = 0
+
+    def data_received(self, data: bytes) -> None:
+        waiting, is_head = len(self._messages), self._newest_body.is_eof()
+        super().data_received(data)
+        self._unfinished_head += len(data) * is_head
+        largest = self._unfinished_head
+        if arrived := list(self._messages)[waiting:]:
+            self._newest_body, self._unfinished_head = arrived[-1][1], 0
+            largest = max(_size_of(message) for message, _ in arrived)
+        if self.transport and (largest > _LARGEST_HEAD or len(self._messages) > _MOST_PIPELINED):
+            self._messages.clear()
+            self.transport.abort()
+
+
+def _size_of(message: object) -> int:
+    return sum(len(name) + len(value) for name, value in getattr(message, "raw_headers", ()))
+
+
+class Connections(web.Server):
+    def __init__(self, handler: _Handler, limit: int, timeout: float) -> None:
+        super().__init__(self._handle)
         self._handler = handler
         self._limit = limit
         self._timeout = timeout
@@ -51,6 +82,9 @@ class Connections(web.Server):
         self._idle_since: dict[_Connection, float] = {}  # oldest first
         self._handshakes: dict[asyncio.Task[None], float] = {}  # since when, oldest first
         self.busy = 0
+
+    def __call__(self) -> _Connection:
+        return _Frugal(self, self._timeout)
 
     @property
     def count(self) -> int:

@@ -123,5 +123,9 @@ class Desk:
         listed = self.read(problems.list_problems, routes.ProblemQuery()).items
         return [(each.kind, each.volume_name or each.spoke_name) for each in listed]
 
+    def dismiss(self, volume):
+        (problem,) = self.read(problems.list_problems, routes.ProblemQuery(q=volume)).items
+        self.write(problems.dismiss_problem, ADMIN, problem.id)
+
     def count(self, table):
         return self.read(lambda tx: tx.value(f"SELECT count(*) FROM {table}"))

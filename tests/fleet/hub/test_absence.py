@@ -95,3 +95,37 @@ def test_old_history_goes_but_not_what_is_unfinished_or_still_a_problem(desk):
     desk.now += 365 * DAY
     desk.drop_old()
     assert desk.count("audit") == 0
+
+
+def test_an_order_tells_a_retry_from_a_later_job_with_the_same_id(desk):
+    desk.enrol("east")
+    desk.start("east", id="weekly", retry={"backoff": "0"})
+    desk.report("east", first := desk.poll("east")[0], "failed")
+    desk.decide("weekly")
+    desk.report("east", retry := desk.poll("east")[0])
+    desk.now += 91 * DAY
+    desk.drop_old()
+    desk.start("east", id="weekly")
+    assert first.key == retry.key != desk.poll("east")[0].key
+
+
+def test_a_volume_that_vanishes_from_its_policy_is_a_problem_and_an_alert(desk, monkeypatch):
+    sent = []
+    monkeypatch.setattr("blockhaul.fleet.hub.alerts.send", lambda tx, *event: sent.append(event))
+    desk.enrol("east", "abcde")
+    desk.apply(select={"exclude": ["e"]})
+    for _ in range(2):
+        desk.discover("east", "a")
+    assert sorted(desk.problems()) == [("vanished", f"east:{each}") for each in "bcd"]
+    ((event, about, text),) = sent
+    assert (event, about.policy, about.volume_name) == ("volume-vanished", "nightly", "east:b")
+    assert "east:b and 2 more" in text
+    desk.discover("east", "ab")
+    desk.dismiss("east:c")
+    assert (desk.problems(), desk.states()["east:b"]) == ([("vanished", "east:d")], "waiting")
+    desk.now += 91 * DAY
+    desk.drop_old()
+    assert desk.problems() == []
+    desk.discover("east", "a")
+    desk.apply(name="other", delete_others=True)
+    assert (desk.problems(), len(sent)) == ([], 2)

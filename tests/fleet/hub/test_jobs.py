@@ -84,7 +84,7 @@ def test_a_retry_waits_for_its_backoff_and_an_earlier_success_ends_it(spoke):
     waiting = eventually(lambda: (found := spoke.job(job))["not_before"] and found)
     times = (waiting["not_before"], waiting["failures"][0]["time"])
     due, failed = map(datetime.fromisoformat, times)
-    assert 600 <= (due - failed).total_seconds() < 900
+    assert 300 <= (due - failed).total_seconds() < 900
     assert spoke.poll()["orders"] == []
 
     assert spoke.report(order)

@@ -1,6 +1,7 @@
 import pytest
 
-from blockhaul.fleet.protocol import Backup, Copy, Drill, Keep, Verify
+from blockhaul import Keep
+from blockhaul.fleet.protocol import Backup, Copy, Drill, Verify
 from blockhaul.runtime.errors import BlockhaulError
 
 pytestmark = pytest.mark.xdist_group("hub")
@@ -44,7 +45,7 @@ def test_a_source_that_cannot_be_listed_stays_in_its_policy(desk):
     assert desk.states()["east:b"] == "waiting"
     assert desk.problems() == [("discovery", "east")]
     desk.discover("east", "a")
-    assert (desk.states()["east:b"], desk.problems()) == ("gone", [])
+    assert (desk.states()["east:b"], desk.problems()) == ("gone", [("vanished", "east:b")])
 
 
 def test_a_tick_makes_each_job_once_and_lets_none_pile_up(desk):
@@ -116,7 +117,10 @@ def test_each_spoke_forgets_its_own_and_one_frees_a_shared_repository(desk):
     desk.tick("prune")
     east, west = ({task.repository: task for task in desk.work(name)} for name in ("east", "west"))
     assert (east["main"].names, west["main"].names) == (("east:a", "east:b"), ("west:a",))
-    assert (east["main"].keep, east["far"].keep) == (Keep(0, 48 * HOUR, daily=7), Keep(yearly=5))
+    assert (east["main"].keep, east["far"].keep) == (
+        Keep(within=48 * HOUR, daily=7),
+        Keep(yearly=5),
+    )
     assert east["main"].tags == ("policy:nightly",)
     assert east["main"].free_space != west["main"].free_space
     assert east["far"].free_space is west["far"].free_space is True

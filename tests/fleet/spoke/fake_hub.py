@@ -29,9 +29,9 @@ class FakeHub:
         self._orders, self._cancels = [], []
         self._news = asyncio.Event()
 
-    def order(self, job, task, attempt=1):
+    def order(self, job, task, attempt=1, key="1"):
         """It is sent once."""
-        self._orders.append({"job": job, "attempt": attempt, "task": task})
+        self._orders.append({"job": job, "attempt": attempt, "task": task, "key": key})
         self._news.set()
 
     def cancel(self, job, attempt=1):
@@ -48,8 +48,8 @@ class FakeHub:
         await until(lambda: polls[earlier:] and report.job not in [h.job for h in polls[-1].held])
         return report
 
-    async def carry_out(self, job, task, attempt=1):
-        self.order(job, task, attempt)
+    async def carry_out(self, job, task, attempt=1, key="1"):
+        self.order(job, task, attempt, key)
         return await self.next_report()
 
     @contextlib.asynccontextmanager

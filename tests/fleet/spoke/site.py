@@ -40,14 +40,14 @@ class Site:
     def discover(self):
         return asyncio.run(self.engine.discover("session"))
 
-    def order(self, task, job=None):
-        return Order(job or next(self._jobs), 1, task, Limits())
+    def order(self, task, job=None, key="1"):
+        return Order(job or next(self._jobs), 1, task, Limits(), key)
 
     def run(self, task, job=None):
         return asyncio.run(self.engine.run(self.order(task, job), Running()))
 
-    def committed(self, task, job):
-        return asyncio.run(self.engine.committed(self.order(task, job), Running()))
+    def committed(self, task, job, key="1"):
+        return asyncio.run(self.engine.committed(self.order(task, job, key), Running()))
 
     def backup_task(self, source=None, **options):
         source = source or self.disk

@@ -12,7 +12,7 @@ import pytest
 from blockhaul import CancelledError, DamageError, StoreError, UsageError
 from blockhaul.fleet import protocol
 from blockhaul.fleet.protocol import Backup, Inventory, Progress, Result
-from blockhaul.fleet.spoke import jobs, journal
+from blockhaul.fleet.spoke import journal
 from blockhaul.fleet.spoke.core import Spoke
 from blockhaul.fleet.spoke.engine import Engine
 from blockhaul.fleet.spoke.file import HubKeys
@@ -109,16 +109,19 @@ async def test_a_job_that_succeeded_is_not_run_again_even_after_a_restart(stage)
 
 
 @scene
-async def test_an_id_that_is_used_again_is_not_answered_with_the_old_success(stage, monkeypatch):
+async def test_an_id_that_is_used_again_is_not_answered_with_the_old_success(stage):
     async with stage.spoke():
         await stage.hub.carry_out("a", TASK)
-        other = await stage.hub.carry_out("a", Backup("main", "disk", "name", ("other",)))
-        monkeypatch.setattr(jobs, "_MOST_CROSSING", -60)
-        later = await stage.hub.carry_out("a", TASK)
-    for report in other, later:
-        assert (report.state, report.retryable) == ("failed", False)
-        assert "a new id" in report.error
-    assert stage.engine.runs == {"a": 1}
+        stage.engine.commits.clear()  # an engine goes by the key too
+        assert (await stage.hub.carry_out("a", TASK, key="2")).state == "succeeded"
+    assert stage.engine.runs == {"a": 2}
+
+
+@scene
+async def test_rules_that_would_keep_nothing_are_refused(stage):
+    async with stage.spoke():
+        report = await stage.hub.carry_out("a", {"kind": "prune", "repository": "main", "keep": {}})
+    assert ("keep nothing" in report.error, stage.engine.runs) == (True, {})
 
 
 @scene

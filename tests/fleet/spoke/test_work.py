@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from blockhaul import CancelledError, DamageError, Repository, TargetExistsError, VolumeError
-from blockhaul.fleet.protocol import Backup, Copy, Drill, Keep, Prune, Restore, Verify
+from blockhaul import CancelledError, DamageError, Keep, Repository, TargetExistsError, VolumeError
+from blockhaul.fleet.protocol import Backup, Copy, Drill, Prune, Restore, Verify
 from blockhaul.fleet.spoke import reports, restore
 from blockhaul.fleet.spoke.engine import JobError, Running
 from tests.fleet.spoke.fake_hub import until
@@ -29,11 +29,11 @@ def test_a_backup_is_found_again_by_its_job_and_by_no_other(site, repository):
     result = site.run(task, "mine")
     (snapshot,) = repository.snapshots()
     assert (result.snapshot, result.time, result.bytes_new) == (snapshot.id, snapshot.time, 40_000)
-    assert snapshot.tags == ("nightly", "job:mine")
+    assert snapshot.tags == ("nightly", "job:mine", "order:1")
     site.run(task)
     site.disk.unlink()
     assert site.committed(task, "mine").snapshot == snapshot.id
-    assert site.committed(task, "other") is None
+    assert site.committed(task, "other") is site.committed(task, "mine", key="2") is None
 
 
 def test_a_repeated_restore_knows_its_own_work_from_another_file(site, repository):

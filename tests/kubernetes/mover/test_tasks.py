@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from blockhaul import (
+    Keep,
     NoRepositoryError,
     Observer,
     Password,
@@ -117,7 +118,7 @@ def test_forgetting_keeps_to_its_tag_and_spares_what_is_pinned(run, location, de
     with open_repository(location, Observer()) as repository:
         repository.pin(stored[0].id)
 
-    last = orders.Rules(last=1)
+    last = Keep(last=1)
     for task, counts in [
         (orders.Forget(tag="schedule=a", keep=last, zone="Asia/Tokyo"), (1, 2)),
         (orders.Forget(tag="schedule=none", keep=last), (0, 0)),
@@ -127,7 +128,6 @@ def test_forgetting_keeps_to_its_tag_and_spares_what_is_pinned(run, location, de
         result = run(task)
         assert (result.forgotten, result.kept) == counts
     for task, cause in [
-        (orders.Forget(tag="schedule=b", keep=orders.Rules()), "would keep nothing"),
         (orders.Forget(tag="schedule=b", keep=last, zone="Mars/Olympus"), "no time zone"),
     ]:
         with pytest.raises(UsageError, match=cause):

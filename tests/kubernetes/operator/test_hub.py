@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kubernetes")]
 
 def test_a_hub_backs_up_restores_and_prunes_only_where_it_may(operator, tenants, cluster, tmp_path):
     home, hidden, content = tenants(), tenants(), random.Random(4).randbytes(4 * MIB)
-    home.connect(pruneGrace="30d").claim("disk", content, labels={"tier": "gold"})
+    home.connect(prune={"grace": "30d"}).claim("disk", content, labels={"tier": "gold"})
     hidden.claim("disk", storageClassName="hollow")
     with running_hub(tmp_path / "hub") as hub:
         (tmp_path / "token").write_text(hub.enrolment() + "\r\n")
@@ -61,6 +61,7 @@ def test_a_hub_backs_up_restores_and_prunes_only_where_it_may(operator, tenants,
             )
         end_of(restore)
         assert home.read("copy") == content
+        wait_for(lambda: not home.names("Restore"), "the hub's Restore to go")
         assert end_of(prune)["result"]["snapshots"] == 0
         assert [each["grace"] for each in tasks if each.get("kind") == "prune"] == [30 * 86400]
         home.assert_tidy(["copy", "disk"], bases=["disk"])

@@ -34,7 +34,11 @@ def test_a_schedule_backs_up_what_changed_keeps_by_its_rules_and_restores_anywhe
     operator, tenants, cluster, minio, monkeypatch
 ):
     operator.start()
-    home, storage, nightly = tenants().connect(pruneGrace="0"), cluster.storage, {"tier": "gold"}
+    home, storage, nightly = (
+        tenants().connect(prune={"grace": "0"}),
+        cluster.storage,
+        {"tier": "gold"},
+    )
     content = random.Random(1).randbytes(16 * MIB)
     disk = home.claim("disk", content, size="16Mi", labels=nightly)
     with storage.mounted(
@@ -48,7 +52,7 @@ def test_a_schedule_backs_up_what_changed_keeps_by_its_rules_and_restores_anywhe
     cluster.virtual_machine("db", home.name, ["boot", "swap"], labels=nightly)
     selector = {"matchLabels": nightly}
     template = {"repository": "main", "pvcSelector": selector, "vmSelector": selector}
-    home.make("Schedule", "nightly", schedule="0 0 1 1 *", template=template, retention={"last": 1})
+    home.make("Schedule", "nightly", schedule="0 0 1 1 *", template=template, keep={"last": 1})
     home.condition("Schedule", "nightly", "Ready", "Scheduled")
     long_ago = datetime.now(UTC) - timedelta(days=1000)
     home.api.patch(

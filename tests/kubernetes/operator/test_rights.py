@@ -39,7 +39,7 @@ def test_a_wrong_spec_is_refused_with_its_cause(tenants):
         ("Repository", PLACE | {"url": "/etc"}, "spec.url"),
         ("Repository", PLACE | {"secretName": "other/keys"}, "spec.secretName"),
         ("Repository", PLACE | {"endpoint": "https://user:word@host"}, "spec.endpoint"),
-        ("Repository", PLACE | {"mover": {"image": "mine"}}, "unknown field"),
+        ("Repository", PLACE | {"limits": {"image": "mine"}}, "unknown field"),
         ("Backup", {"repository": "main"}, "give pvcSelector"),
         ("Backup", PLAIN | {"repository": "../other/main"}, "spec.repository"),
         ("Backup", PLAIN | {"pvcs": ["other/disk"]}, "spec.pvcs"),
@@ -48,7 +48,7 @@ def test_a_wrong_spec_is_refused_with_its_cause(tenants):
         ("Backup", PLAIN | {"hooks": [{"podSelector": {}}]}, "needs pre or post"),
         ("Backup", PLAIN | {"pvcSelector": exists}, "take none"),
         ("Schedule", daily | {"schedule": "* * * * * *"}, "spec.schedule"),
-        ("Schedule", daily | {"retention": {}}, "would keep nothing"),
+        ("Schedule", daily | {"keep": {}}, "would keep nothing"),
         ("Restore", {"backup": "a", "snapshot": "b"}, "give either backup"),
         ("Restore", {"backup": "a", "namespace": "other"}, "unknown field"),
     ]:

@@ -51,7 +51,7 @@ def run(arguments: Namespace) -> int:
                 steps.back_up_sources()
         if arguments.each:
             steps.back_up_each()
-        if arguments.retention is not None and steps.names:
+        if arguments.keep is not None and steps.names:
             with steps.attempt("forget"):
                 steps.forget()
         if arguments.prune is not None:  # also after a failure, which a full store may have caused
@@ -111,14 +111,14 @@ class _Steps:
                 self._repository.backup_each(list(matches), on_outcome=self._note, **options)
 
     def forget(self) -> None:
-        retention, dry_run = self._arguments.retention, self._arguments.dry_run
-        tags = retention.get("tag", [])
+        keep, dry_run = self._arguments.keep, self._arguments.dry_run
+        tags = keep.get("tag", [])
         # A name with no snapshot yet would be refused, or be taken for a glob.
         names = [name for name in self.names if not dry_run or self._has_snapshot(name, tags)]
         result = ForgetResult((), dry_run, ())
         if names:
             result = self._repository.forget_by_rules(
-                rules_of(retention), names=names, tags=tags, dry_run=dry_run
+                rules_of(keep), names=names, tags=tags, dry_run=dry_run
             )
         self.results["forget"] = forget_document(result)
         verb, seen = "would forget" if dry_run else "forgot", len(result.decisions)

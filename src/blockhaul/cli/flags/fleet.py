@@ -8,7 +8,7 @@ from blockhaul.runtime.errors import UsageError
 
 # These repeat `fleet.records`, which is slow to import. A test holds them equal.
 KINDS = ("backup", "restore", "copy", "prune", "verify", "drill")
-PROBLEM_KINDS = ("damaged", "overdue", "failing", "offline", "discovery")
+PROBLEM_KINDS = ("damaged", "overdue", "failing", "vanished", "offline", "discovery")
 SPOKE_STATES = ("online", "offline", "revoked")
 VOLUME_STATES = ("damaged", "overdue", "failing", "unprotected", "waiting", "ok", "gone")
 JOB_STATES = ("queued", "running", "succeeded", "failed", "cancelled", "active", "ended")
@@ -146,7 +146,9 @@ COMMANDS = {
         _only("spoke"),
         _only("volume", "VOLUME"),
     ),
-    "problems dismiss": _command("dismiss a failure or a damage", "3fa4c2d19b07e655", _LISTED_ID),
+    "problems dismiss": _command(
+        "dismiss a failure, a damage or a vanished volume", "3fa4c2d19b07e655", _LISTED_ID
+    ),
     "enrol": _command(
         "make a one-time token for a spoke",
         "site-a --label region=eu",

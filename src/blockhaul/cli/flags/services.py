@@ -81,7 +81,7 @@ HUB = Command(
         "holds the first admin token, in place of one that is made up and printed",
     ),
     Flag("--new-admin-token", "print another admin token, and end"),
-    Flag("--webhook-file FILE", "holds a URL that hears of failed jobs and missed objectives"),
+    Flag("--webhook-file FILE", "holds a URL that hears of failures and unprotected volumes"),
     Flag("--json", "print the address and the token as one line of JSON"),
     Group(
         "database",

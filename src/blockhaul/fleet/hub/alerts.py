@@ -1,7 +1,6 @@
 """Events for the webhook. Each is queued by the transaction that finds its cause."""
 
 import logging
-from typing import Literal
 
 import aiohttp
 
@@ -9,7 +8,7 @@ from blockhaul import __version__
 from blockhaul.fleet.hub.columns import encoded, moment, new_id
 from blockhaul.fleet.hub.problems import Subject
 from blockhaul.fleet.hub.transaction import Transaction
-from blockhaul.fleet.records import Event
+from blockhaul.fleet.records import Event, EventKind
 from blockhaul.runtime.text import fitted_text
 
 QUEUE, WORKFLOW = "alerts", "alert"
@@ -17,9 +16,7 @@ _HEADERS = {"Content-Type": "application/json", "User-Agent": f"blockhaul/{__ver
 _log = logging.getLogger(__name__)
 
 
-def send(
-    tx: Transaction, kind: Literal["job-failed", "objective-missed"], about: Subject, text: str
-) -> None:
+def send(tx: Transaction, kind: EventKind, about: Subject, text: str) -> None:
     if tx.settings.webhook:
         event = Event(
             id=new_id(),

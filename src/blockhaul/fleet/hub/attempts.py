@@ -7,7 +7,6 @@
 A job that waits for its turn is only a row. Its workflow starts with its first attempt.
 """
 
-import random
 from typing import Literal
 
 from blockhaul.fleet.hub import alerts, audit, problems
@@ -27,6 +26,7 @@ from blockhaul.fleet.hub.repositories import wake_waiting
 from blockhaul.fleet.hub.transaction import Row, Transaction
 from blockhaul.fleet.protocol import Copy, Restore
 from blockhaul.fleet.records import FailedAttempt, Job
+from blockhaul.runtime.backoff import pause_after
 from blockhaul.runtime.text import fitted_text
 from blockhaul.runtime.units import duration_text
 
@@ -107,8 +107,8 @@ def decide(tx: Transaction, wanted: str) -> float | None:
         if job.cause == "fatal" or job.attempt >= terms.attempts:
             _give_up(tx, job)
             return None
-        backoff = min(terms.backoff * 2 ** (job.attempt - 1), max(terms.backoff, _MOST_BACKOFF))
-        tx.update("jobs", job.id, not_before=tx.now + backoff * random.uniform(1, 1.25))
+        pause = pause_after(job.attempt, terms.backoff, max(terms.backoff, _MOST_BACKOFF))
+        tx.update("jobs", job.id, not_before=tx.now + pause)
         tx.wake(job.spoke)
     return terms.timeout  # no attempt that is yet to begin can overrun sooner
 

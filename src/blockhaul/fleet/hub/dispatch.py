@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from blockhaul.fleet.hub import attempts, repositories
-from blockhaul.fleet.hub.columns import encoded
+from blockhaul.fleet.hub.columns import derived_id, encoded
 from blockhaul.fleet.hub.jobs import decode_task, decode_terms
 from blockhaul.fleet.hub.lookup import unknown_spoke
 from blockhaul.fleet.hub.spokes import check_session, note_contact
@@ -140,4 +140,5 @@ def _hand_out(
 
 
 def _order(job: Row, attempt: int) -> Order:
-    return Order(job.id, attempt, decode_task(job.task), decode_terms(job.terms).limits)
+    key = derived_id(job.serial, job.created)[:16]  # a new database counts from 1 again
+    return Order(job.id, attempt, decode_task(job.task), decode_terms(job.terms).limits, key)

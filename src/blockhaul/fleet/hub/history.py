@@ -15,6 +15,7 @@ def drop_old(tx: Transaction) -> bool:
         _drop(
             tx, "jobs", "finished < ? AND id NOT IN (SELECT coalesce(job, '') FROM problems)", old
         ),
+        _drop(tx, "problems", "kind = 'vanished' AND since < ?", old),
         _drop(tx, "volumes", f"gone < ? AND {_HAS_NO_PROBLEM.format('volume')}", old),
         _drop(
             tx,

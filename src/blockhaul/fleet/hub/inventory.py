@@ -1,8 +1,10 @@
 """Taking in what a spoke has discovered. Only what differs from the last time is written."""
 
+import itertools
+
 from msgspec.structs import replace
 
-from blockhaul.fleet.hub import coverage, problems, repositories, spokes
+from blockhaul.fleet.hub import alerts, coverage, problems, repositories, spokes
 from blockhaul.fleet.hub.columns import derived_id, encoded, label_lines, searchable
 from blockhaul.fleet.hub.problems import Subject
 from blockhaul.fleet.hub.transaction import Row, Transaction
@@ -22,7 +24,10 @@ def take_inventory(tx: Transaction, credential: str, inventory: Inventory) -> No
     repositories.note_repositories(tx, spoke.id, inventory.repositories)
     relabelled = spokes.describe(tx, spoke, replace(inventory, sources=(), problems=()))
     if (changed := _note_sources(tx, spoke, inventory)) or relabelled:
+        vanished = _vanished(tx, changed)  # while it is known which policies chose them
         coverage.cover_spoke(tx, spoke.id)
+        tx.run("DELETE FROM problems WHERE kind = 'vanished' AND volume = ANY(?)", changed)
+        _note_vanished(tx, spoke, vanished)
         problems.refresh_states(tx, changed)
     problem = derived_id("discovery", spoke.id)
     if inventory.problems:
@@ -54,6 +59,26 @@ def _note_sources(tx: Transaction, spoke: Row, inventory: Inventory) -> list[str
     if gone := [] if inventory.problems else sorted(known.keys() - found.keys()):
         tx.run("UPDATE volumes SET gone = ? WHERE id = ANY(?)", tx.now, gone)
     return changed + gone
+
+
+def _vanished(tx: Transaction, changed: list[str]) -> list[Row]:
+    return tx.all(
+        """SELECT policy, id, name FROM coverage JOIN volumes ON id = volume
+        WHERE id = ANY(?) AND gone IS NOT NULL ORDER BY policy, name""",
+        changed,
+    )
+
+
+def _note_vanished(tx: Transaction, spoke: Row, vanished: list[Row]) -> None:
+    """They miss no objective and fail no job, so nothing else would tell. One alert a policy."""
+    text = "its spoke no longer finds it, so it is not backed up; if that is meant, dismiss this"
+    for policy, rows in itertools.groupby(vanished, lambda row: row.policy):
+        lost = [Subject(spoke.id, spoke.name, row.id, row.name, policy) for row in rows]
+        for each in lost:
+            problem = derived_id("vanished", policy, each.volume)
+            problems.note(tx, problem, "vanished", each, text, tx.now)
+        names = f"{lost[0].volume_name}" + f" and {len(lost) - 1:,} more" * (len(lost) > 1)
+        alerts.send(tx, "volume-vanished", lost[0], f"{names} vanished from the policy {policy}")
 
 
 def _traits(source: Source) -> tuple[object, ...]:

@@ -8,12 +8,14 @@ from collections.abc import Callable, Mapping
 import msgspec
 
 from blockhaul.fleet.hub import quantities
-from blockhaul.fleet.hub.clocks import Window, check_schedule, check_zone
 from blockhaul.fleet.hub.columns import derived_id
 from blockhaul.fleet.hub.refusals import InvalidError, NotFoundError
 from blockhaul.fleet.hub.transaction import Row, Transaction
+from blockhaul.fleet.hub.windows import Window
 from blockhaul.fleet.policy import JobLimits, Policy, Retry
 from blockhaul.fleet.protocol import Backup, Kind, Limits, Prune
+from blockhaul.fleet.timetable import Timetable
+from blockhaul.runtime.units import parse_zone
 
 
 class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -35,7 +37,7 @@ def terms_of(retry: Retry, limits: JobLimits) -> Terms:
 
 class Plan:
     def __init__(self, policy: Policy) -> None:
-        check_zone(policy.time_zone)
+        quantities.parsed(parse_zone, policy.time_zone, "time-zone")
         self.id, self.name, self.policy = derived_id("policy", policy.name), policy.name, policy
         self.tag = f"policy:{policy.name}"
         self.terms = terms_of(policy.retry, policy.limits)
@@ -47,16 +49,15 @@ class Plan:
             self.objective = quantities.duration(policy.objective, "objective", least=1)
         self.prunes = self._prunes()
         self.schedules = self._schedules()
+        self.timetables = {kind: self._timetable(kind, it) for kind, it in self.schedules.items()}
         self._spokes = _matcher(policy.select.spokes or ("*",))
         self._sources = _matcher(policy.select.sources or ("*",))
         self._excluded = _matcher(policy.select.exclude)
 
-    def check(self, now: float) -> None:
+    def check(self) -> None:
         """What only a new policy needs to be asked."""
         policy = self.policy
-        for kind, schedule in (self.schedules | {"prune": policy.prune.schedule}).items():
-            field = "schedule" if kind == "backup" else f"{kind}.schedule"
-            check_schedule(schedule, field, policy.time_zone, now)
+        self._timetable("prune", policy.prune.schedule)  # also while there is nothing to prune
         if policy.verify:
             quantities.data_share(policy.verify.read_data, "verify.read-data")
         if policy.copy and policy.copy.to == policy.repository:
@@ -101,6 +102,11 @@ class Plan:
             for name, keep in keeps.items()
             if keep
         ]
+
+    def _timetable(self, kind: Kind, schedule: str) -> Timetable:
+        field = "schedule" if kind == "backup" else f"{kind}.schedule"
+        parse = functools.partial(Timetable, zone=self.policy.time_zone)
+        return quantities.parsed(parse, schedule, field)
 
     def _schedules(self) -> dict[Kind, str]:
         policy = self.policy

@@ -6,7 +6,6 @@ from msgspec.structs import replace
 
 from blockhaul.fleet.hub import attempts, audit, coverage, problems
 from blockhaul.fleet.hub.audit import Caller
-from blockhaul.fleet.hub.clocks import next_run
 from blockhaul.fleet.hub.columns import encoded, moment, searchable
 from blockhaul.fleet.hub.jobs import SCHEDULE, STATE
 from blockhaul.fleet.hub.paging import Query
@@ -35,7 +34,7 @@ def apply_policies(tx: Transaction, caller: Caller, asked: ApplyPolicies) -> App
     for name, count in Counter(policy.name for policy in asked.policies).items():
         if count > 1:
             raise InvalidError(f"there are {count} policies called '{name}'; rename one")
-    plans = [_checked(policy, tx.now) for policy in asked.policies]
+    plans = [_checked(policy) for policy in asked.policies]
     coverage.hold_policies(tx, to_change=True)
     old = {plan.name: plan for plan in all_plans(tx)}
     others = old.keys() - {plan.name for plan in plans}
@@ -72,7 +71,7 @@ def delete_policy(tx: Transaction, caller: Caller, wanted: str) -> None:
     tx.run("DELETE FROM policies WHERE id = ?", plan.id)
     _withdraw(tx, plan, _PRUNES, _SCHEDULED)
     coverage.cover_policy(tx, plan.name, None, set())
-    ended = tx.column("SELECT id FROM problems WHERE policy = ? AND kind = 'failing'", plan.name)
+    ended = tx.column("SELECT id FROM problems WHERE policy = ? AND kind <> 'damaged'", plan.name)
     problems.refresh_states(tx, problems.clear(tx, *ended))
     audit.record(tx, caller, plan.name, "deleted")
 
@@ -88,10 +87,10 @@ def list_policies(tx: Transaction, asked: Listing) -> Page[PolicyStatus]:
     )
 
 
-def _checked(policy: Policy, now: float) -> Plan:
+def _checked(policy: Policy) -> Plan:
     try:
         plan = Plan(policy)
-        plan.check(now)
+        plan.check()
     except InvalidError as error:
         raise InvalidError(f"in the policy '{policy.name}', {error}") from None
     return plan
@@ -138,7 +137,7 @@ def _record(row: Row, now: float) -> PolicyStatus:
     plan = stored_plan(row.document)
     policy, following = plan.policy, None
     if not policy.paused:
-        due = next_run(policy.schedule, policy.time_zone, now)
+        due = plan.timetables["backup"].after(moment(now)).timestamp()
         following = moment(plan.window.span(due)[0] if plan.window else due)
     return PolicyStatus(
         id=row.id,

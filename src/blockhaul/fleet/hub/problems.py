@@ -73,9 +73,10 @@ def dismiss_problem(tx: Transaction, caller: Caller, wanted: str) -> None:
     problem = tx.one("SELECT * FROM problems WHERE id = ?", wanted)
     if problem is None:
         raise NotFoundError(f"there is no problem '{wanted}'; its cause may be gone")
-    if problem.kind not in ("failing", "damaged"):
+    if problem.kind not in ("failing", "damaged", "vanished"):
         raise ConflictError(
-            "only a failure or a damage can be dismissed; this problem ends with its cause"
+            "only a failure, a damage or a vanished volume can be dismissed; this problem ends "
+            "with its cause"
         )
     refresh_states(tx, clear(tx, wanted))
     audit.record(tx, caller, problem.volume_name or problem.spoke_name, problem.message)

@@ -5,9 +5,12 @@ import re
 from collections.abc import Callable
 from typing import TypeVar
 
+from msgspec.structs import asdict
+
+from blockhaul.engine.rules import Keep
 from blockhaul.fleet.hub.refusals import InvalidError
 from blockhaul.fleet.policy import JobLimits, KeepRules
-from blockhaul.fleet.protocol import Keep, Limits
+from blockhaul.fleet.protocol import Limits
 from blockhaul.runtime import units
 from blockhaul.runtime.errors import UsageError
 
@@ -17,14 +20,14 @@ _Value = TypeVar("_Value")
 
 
 def duration(text: str, field: str, least: float = 0) -> float:
-    seconds = _parsed(units.parse_duration, text, field)
+    seconds = parsed(units.parse_duration, text, field)
     if not least <= seconds <= _MOST_SECONDS:
         raise InvalidError(f"{field}: '{text}' is out of range; give {least:g}s to 100 years")
     return seconds
 
 
 def percent(text: str, field: str) -> float:
-    if (share := _parsed(units.parse_percent, text, field)) > 100:
+    if (share := parsed(units.parse_percent, text, field)) > 100:
         raise InvalidError(f"{field}: '{text}' is more than all; give 0 to 100%")
     return share
 
@@ -41,12 +44,12 @@ def data_share(text: str | None, field: str) -> str | None:
 
 def limits(given: JobLimits) -> Limits:
     def rate(text: str | None, name: str) -> float | None:
-        value = math.inf if text is None else _parsed(units.parse_rate, text, f"limits.{name}")
+        value = math.inf if text is None else parsed(units.parse_rate, text, f"limits.{name}")
         return None if math.isinf(value) else value
 
     memory = None
     if given.memory is not None:
-        memory = _parsed(units.parse_size, given.memory, "limits.memory")
+        memory = parsed(units.parse_size, given.memory, "limits.memory")
         if not 0 < memory <= _MOST_BYTES:
             raise InvalidError(f"limits.memory: '{given.memory}' is out of range; try 1G")
     return Limits(
@@ -62,13 +65,14 @@ def keep(given: KeepRules | None, field: str) -> Keep | None:
     if given is None:
         return None
     within = 0 if given.within is None else duration(given.within, f"{field}.within")
-    periods = (given.hourly, given.daily, given.weekly, given.monthly, given.yearly)
-    if not (given.last or within or any(periods)):
+    rules = asdict(given)
+    rules["within"] = within
+    if not any(rules.values()):
         raise InvalidError(f"{field} would keep nothing; give it a rule such as daily = 7")
-    return Keep(given.last, within, *periods)
+    return Keep(**rules)
 
 
-def _parsed(parse: Callable[[str], _Value], text: str, field: str) -> _Value:
+def parsed(parse: Callable[[str], _Value], text: str, field: str) -> _Value:
     try:
         return parse(text)
     except UsageError as error:

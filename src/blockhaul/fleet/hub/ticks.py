@@ -12,8 +12,7 @@ from msgspec.structs import replace
 
 from blockhaul.fleet.hub import audit, coverage
 from blockhaul.fleet.hub.audit import Caller
-from blockhaul.fleet.hub.clocks import is_repeat, next_run
-from blockhaul.fleet.hub.columns import derived_id, new_id
+from blockhaul.fleet.hub.columns import derived_id, moment, new_id
 from blockhaul.fleet.hub.jobs import SCHEDULE, Draft, add_jobs
 from blockhaul.fleet.hub.lookup import repository_id, repository_name
 from blockhaul.fleet.hub.plans import Plan, Terms, find_plan, stored_plan
@@ -57,11 +56,11 @@ def _plan_in_force(tx: Transaction, policy: str) -> Plan | None:
 
 
 def _drafts(tx: Transaction, plan: Plan, kind: Kind, time: float) -> list[Draft]:
-    schedule, zone = plan.schedules.get(kind), plan.policy.time_zone
-    if schedule is None or is_repeat(schedule, zone, time):
+    timetable = plan.timetables.get(kind)
+    if timetable is None or timetable.is_repeat(moment(time)):
         return []
     # Of the ticks that were missed in an outage, only the last is made up for.
-    if next_run(schedule, zone, time) < tx.now - _OVERTAKEN_AFTER:
+    if timetable.after(moment(time)).timestamp() < tx.now - _OVERTAKEN_AFTER:
         return []
     volumes = _covered(tx, plan)
     if kind == "backup":

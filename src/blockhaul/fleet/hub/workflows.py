@@ -7,6 +7,7 @@ import asyncio
 import logging
 import time
 from datetime import datetime
+from itertools import islice
 from typing import Any
 
 from dbos import DBOS, DBOSPortableJSONSerializer, ScheduleInput
@@ -19,10 +20,12 @@ from blockhaul.fleet.hub.plans import all_plans
 from blockhaul.fleet.hub.refusals import UnavailableError
 from blockhaul.fleet.hub.transaction import WORKFLOW_VERSION
 from blockhaul.fleet.protocol import MOST_SLOTS
+from blockhaul.runtime.backoff import pauses
 
 _TICKS = "ticks"
 _THREADS = 6
-_ALERT_PAUSES = (1, 2, 5, 15, 60, *[300] * 24)  # none longer, since other events wait behind these
+_ALERT_RETRIES = 40  # about two hours
+_LONGEST_ALERT_PAUSE = 300  # other events wait behind these
 _FORGOTTEN_AT_ONCE = 500
 _KEPT_FOR = 600
 _log = logging.getLogger(__name__)
@@ -145,16 +148,17 @@ class Workflows:
 
         @DBOS.workflow(name=alerts.WORKFLOW, max_recovery_attempts=None)
         async def alert(event: str) -> None:
-            pauses = iter(_ALERT_PAUSES)
-            while not await deliver(event) and (pause := next(pauses, None)):
+            waits = islice(pauses(1, _LONGEST_ALERT_PAUSE), _ALERT_RETRIES)
+            while not await deliver(event) and (pause := next(waits, None)):
                 await DBOS.sleep_async(pause)
 
         self._tick = tick
 
 
 def _patiently(run: Any, *arguments: object) -> Any:
+    waits = pauses(0.5, 5)
     while True:
         try:
             return run(*arguments)
         except UnavailableError:
-            time.sleep(1)
+            time.sleep(next(waits))

@@ -4,7 +4,7 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 
-from blockhaul.fleet.protocol import Inventory, Order, Progress, Result
+from blockhaul.fleet.protocol import Inventory, Order, Progress, Report, Result
 from blockhaul.runtime.errors import BlockhaulError
 
 
@@ -61,7 +61,10 @@ class Engine(ABC):
         any doubt raise.
         """
 
+    async def reported(self, order: Order, report: Report) -> None:  # noqa: B027
+        """The hub has the end of this attempt, so what was kept for a repeat may go."""
 
-def job_tag(order: Order) -> str:
-    """On a snapshot, it says which job made it."""
-    return f"job:{order.job}"
+
+def job_tags(order: Order) -> tuple[str, str]:
+    """On a snapshot, they say which job made it."""
+    return f"job:{order.job}", f"order:{order.key}"

@@ -22,11 +22,10 @@ from blockhaul.fleet.spoke import reports
 from blockhaul.fleet.spoke.engine import Engine, JobError, Running
 from blockhaul.fleet.spoke.journal import Entry, Journal
 from blockhaul.fleet.spoke.link import HubLink, Timing
-from blockhaul.runtime.errors import CancelledError
+from blockhaul.runtime.errors import CancelledError, UsageError
 from blockhaul.runtime.units import duration_text
 
 _MOST_HELD = 500
-_MOST_CROSSING = 3600  # seconds by which an order may come after the receipt for its report
 _MOST_STARTS = 3  # the job itself may be what ends the spoke, as by using up its memory
 
 Start = Callable[[Coroutine[Any, Any, Any]], "asyncio.Task[Any]"]
@@ -99,14 +98,14 @@ class Jobs:
             return False
         try:
             order = msgspec.json.decode(raw, type=Order)
-        except ValueError as error:
+        except (ValueError, UsageError) as error:
             step = f"upgrade it from {__version__}"
             self._refuse(attempt, JobError(f"this spoke cannot read the order ({error}); {step}"))
             return True
         earlier = self._journal.entries.get(order.job)
-        last = earlier and earlier.report
-        if earlier and last and (last.state == "succeeded" or order.attempt <= last.attempt):
-            self._repeat(order, earlier, last)
+        last = earlier.report if earlier and earlier.order.key == order.key else None
+        if last and (last.state == "succeeded" or order.attempt <= last.attempt):
+            self._answer(replace(last, attempt=order.attempt))
         elif order.job in self._working:
             problem = "the last attempt still hangs; look for a stalled disk, or restart the spoke"
             self._refuse(order, JobError(problem, retryable=True))
@@ -126,15 +125,6 @@ class Jobs:
         holding.is_cancelled = True
         holding.running.stop.set()
         return True
-
-    def _repeat(self, order: Order, earlier: Entry, last: Report) -> None:
-        """A hub that has forgotten a job lets its id be used again, and that is not this work."""
-        is_old = earlier.closed and time.time() > earlier.closed + _MOST_CROSSING
-        if is_old or earlier.order.task != order.task:
-            problem = f"a job with this id {last.state} here on {last.finished:%Y-%m-%d %H:%M} UTC"
-            self._refuse(order, JobError(f"{problem}; to run another, give it a new id"))
-        else:
-            self._answer(replace(last, attempt=order.attempt))
 
     def _refuse(self, attempt: Attempt, error: JobError) -> None:
         _log.warning("job %s is refused: %s", attempt.job, error)
@@ -225,6 +215,7 @@ class Jobs:
         if entry and entry.report and not entry.closed:
             with contextlib.suppress(OSError):  # then the report is only sent once more
                 await self._journal.put(replace(entry, closed=time.time()))
+            await self._engine.reported(entry.order, entry.report)
         del self._held[report.job]
         self.freed.set()
 

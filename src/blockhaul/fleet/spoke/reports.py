@@ -7,18 +7,10 @@ from msgspec.structs import replace
 from blockhaul.fleet.protocol import Attempt, Report, Result
 from blockhaul.fleet.spoke.engine import JobError
 from blockhaul.runtime import errors
+from blockhaul.runtime.backoff import INCURABLE
 from blockhaul.runtime.text import fitted_text
 
 _MOST_WARNINGS = 20
-_PERMANENT = (
-    errors.UsageError,
-    errors.WrongSecretError,
-    errors.WriteOnlyError,
-    errors.NewerFormatError,
-    errors.NoSnapshotError,
-    errors.DamageError,
-    errors.TargetExistsError,
-)
 
 
 def success(attempt: Attempt, started: datetime, result: Result) -> Report:
@@ -34,7 +26,7 @@ def failure(attempt: Attempt, started: datetime, error: BaseException) -> Report
     if not isinstance(error, JobError):
         error = JobError(
             message_of(error),
-            retryable=not isinstance(error, _PERMANENT),
+            retryable=not isinstance(error, INCURABLE),
             damaged=isinstance(error, errors.DamageError),
         )
     return Report(

@@ -3,9 +3,8 @@
 import dataclasses
 import glob
 import time
-from zoneinfo import ZoneInfo
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from blockhaul import api
 from blockhaul.api import Budget, Observer, Repository, Snapshot
@@ -13,9 +12,10 @@ from blockhaul.api.pruning import DEFAULT_GRACE, DEFAULT_MAX_UNUSED
 from blockhaul.fleet import protocol
 from blockhaul.fleet.protocol import Kind, Order, Result
 from blockhaul.fleet.spoke.drill import drill
-from blockhaul.fleet.spoke.engine import JobError, job_tag
+from blockhaul.fleet.spoke.engine import JobError, job_tags
 from blockhaul.fleet.spoke.gate import Gate
 from blockhaul.fleet.spoke.restore import remove_leftover, restore, restored_already
+from blockhaul.runtime.units import parse_zone
 
 _MOST_NAMED = 3
 
@@ -68,7 +68,7 @@ class Work:
     def _own_snapshot(self, repository: Repository, task: protocol.Backup) -> Snapshot | None:
         # One that is unreadable protects nothing, so the job had better run again.
         found = repository.snapshots(task.name, on_damage=lambda error: None)
-        return next((each for each in found if job_tag(self._order) in each.tags), None)
+        return next((each for each in found if {*job_tags(self._order)} <= {*each.tags}), None)
 
     def _restored_already(self, task: protocol.Restore) -> Snapshot | None:
         """If not, the restore itself refuses a target that exists."""
@@ -79,7 +79,7 @@ class Work:
 
     def _backup(self, task: protocol.Backup) -> Result:
         pre, post = self._gate.command(task.pre_command), self._gate.command(task.post_command)
-        tags = [*(tag for tag in task.tags if not tag.startswith("job:")), job_tag(self._order)]
+        tags = [*(tag for tag in task.tags if not tag.startswith("job:")), *job_tags(self._order)]
         with (
             self._gate.source(task, self._waiting) as source,
             self._open(task.repository, "backup") as repository,
@@ -152,8 +152,8 @@ class Work:
         damaged, result = list[str](), Result()
         with known.open(self._observer) as repository:
             if task.keep:
-                asked = api.Keep(**asdict(task.keep))
-                keep = dataclasses.replace(asked, within=max(asked.within, known.keep_within))
+                within = max(task.keep.within, known.keep_within)
+                keep = dataclasses.replace(task.keep, within=within)
                 decisions = self._forget(repository, task, keep)
                 result = Result(snapshots=sum(not each.reasons for each in decisions))
                 damaged += [f"snapshot {d.id} is unreadable" for d in decisions if d.name is None]
@@ -170,12 +170,7 @@ class Work:
     def _forget(
         self, repository: Repository, task: protocol.Prune, keep: api.Keep
     ) -> tuple[api.Decision, ...]:
-        try:
-            zone = ZoneInfo(task.time_zone)
-        except (KeyError, ValueError, OSError):
-            problem = f"this spoke knows no time zone {task.time_zone!r:.80}; install tzdata"
-            raise JobError(problem) from None
-        names = [glob.escape(name) for name in task.names]
+        names, zone = [glob.escape(name) for name in task.names], parse_zone(task.time_zone)
         try:
             return repository.forget_by_rules(
                 keep, names=names, tags=task.tags, zone=zone

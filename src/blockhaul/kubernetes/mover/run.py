@@ -1,11 +1,10 @@
 """One attempt at an order: its progress, its end on SIGTERM, its report and its exit status."""
 
-import contextlib
+import faulthandler
 import logging
-import re
+import os
 import signal
 import threading
-from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -13,66 +12,84 @@ from blockhaul import api
 from blockhaul.kubernetes import orders
 from blockhaul.kubernetes.mover.move import ApiServerError, Move, MoveGoneError
 from blockhaul.kubernetes.mover.tasks import carry_out
+from blockhaul.runtime.backoff import INCURABLE
 from blockhaul.runtime.errors import DeniedError
+from blockhaul.runtime.logs import logging_to_stderr
+from blockhaul.runtime.repeating import repeating
 
-_FOR_GOOD = (
-    api.DamageError,
-    api.NewerFormatError,
-    api.NoRepositoryError,
-    api.NoSnapshotError,
-    api.UsageError,
-    api.WriteOnlyError,
-    api.WrongSecretError,
-    DeniedError,
-)
-_CONTROL = re.compile("[\0-\x1f\x7f-\x9f\ud800-\udfff]")
+# The Job's retries come at once, and with the same Secret.
+_FOR_GOOD = (*INCURABLE, api.NoRepositoryError, DeniedError)
+_SIGNALS = {signal.SIGTERM, signal.SIGINT}
+_SECONDS_TO_STOP = 20  # the kubelet kills after 30
 
-log = logging.getLogger("blockhaul.mover")
+_log = logging.getLogger(__name__)
 
 
+@logging_to_stderr()
 def main() -> int:
-    logging.basicConfig(format="%(levelname)s %(message)s")
-    log.setLevel(logging.INFO)
-    # The first process of a container gets no signal that it has no handler for.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """It takes over the process, before any thread has started."""
+    stopper = Stopper()
+    # A handler would wait for the main thread, and break into whatever that is doing.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    threading.Thread(target=stopper.await_signal, name="blockhaul-signals", daemon=True).start()
     try:
-        return attempt(Move())
+        return attempt(Move(), stopper)
     except api.BlockhaulError as error:
-        log.error("%s", _note(str(error)))
-    except KeyboardInterrupt:
-        log.error("the mover was told to stop")
+        _log.error("%s", _note(str(error)))
     return 1
 
 
-def attempt(move: Move) -> int:
+class Stopper:
+    """Cancels the job, and ends the process if that is stuck in a disk, a store or a library."""
+
+    def __init__(self) -> None:
+        self.cancellation = api.Cancellation()
+
+    def await_signal(self) -> None:
+        signal.sigwait(_SIGNALS)
+        self.stop("the mover was told to stop")
+
+    def stop(self, why: str) -> None:
+        if not self.cancellation.is_cancelled:
+            last_resort = threading.Timer(_SECONDS_TO_STOP, self._give_up)
+            last_resort.daemon = True
+            last_resort.start()
+            _log.warning("%s", why)
+            self.cancellation.cancel()
+
+    def _give_up(self) -> None:
+        _log.error("its job did not stop within %d s. These were its threads:", _SECONDS_TO_STOP)
+        faulthandler.dump_traceback()
+        os._exit(1)
+
+
+def attempt(move: Move, stopper: Stopper) -> int:
     try:
         if (order := move.order()) is None:
             return 0
-        watcher = Watcher(move, len(getattr(order.task, "volumes", ())))
-        with watcher.reporting():
+        watcher = Watcher(move, stopper, len(getattr(order.task, "volumes", ())))
+        with repeating("report", watcher.report, lambda: orders.REPORT_EVERY):
             result = carry_out(order, move.namespace, watcher)
-    except MoveGoneError:
+    except (MoveGoneError, api.CancelledError):
         raise
     except api.BlockhaulError as error:
-        log.error("%s", message := _note(str(error)))
-        reason = type(error).__name__.strip("_").removesuffix("Error")
-        failure = orders.Failure(reason=reason, message=message)
+        _log.error("%s", message := _note(str(error)))
+        failure = orders.Failure(reason=orders.reason_for(type(error)), message=message)
         is_final = isinstance(error, _FOR_GOOD)
         move.report(orders.Report(error=failure), insist=is_final)
         return orders.FAILED_FOR_GOOD if is_final else 1
     result = replace(result, warnings=watcher.warnings)
     move.report(orders.Report(progress=watcher.so_far(), result=result))
-    log.info("done")
+    _log.info("done")
     return 0
 
 
 class Watcher(api.Observer):
     """Gathers what the jobs of one order say. Each of its `members` is a phase."""
 
-    cancellation: api.Cancellation
-
-    def __init__(self, move: Move, members: int) -> None:
-        self.cancellation = api.Cancellation()
+    def __init__(self, move: Move, stopper: Stopper, members: int) -> None:
+        self.cancellation = stopper.cancellation
+        self._stopper = stopper
         self.warnings: list[str] = []
         self._move = move
         self._members = members
@@ -82,12 +99,12 @@ class Watcher(api.Observer):
         self._phases[progress.phase] = progress
 
     def warning(self, message: str) -> None:
-        log.warning("%s", message := _note(message))
+        _log.warning("%s", message := _note(message))
         if len(self.warnings) < orders.MAX_NOTES and message not in self.warnings:
             self.warnings.append(message)
 
     def note(self, message: str) -> None:
-        log.info("%s", _note(message))
+        _log.info("%s", _note(message))
 
     def so_far(self) -> orders.Progress | None:
         if not (phases := list(self._phases.values())):
@@ -95,28 +112,15 @@ class Watcher(api.Observer):
         total = sum(each.total for each in phases) if len(phases) >= self._members else None
         return orders.Progress(done=sum(each.done for each in phases), total=total)
 
-    @contextlib.contextmanager
-    def reporting(self) -> Iterator[None]:
-        ended = threading.Event()
-        thread = threading.Thread(target=self._report, args=[ended], daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            ended.set()
-        thread.join()  # or an older progress might follow the result
-
-    def _report(self, ended: threading.Event) -> None:
+    def report(self) -> None:
         """Also with no progress, since that is how it learns that its Move is gone."""
-        while not ended.wait(orders.REPORT_EVERY):
-            try:
-                self._move.report(orders.Report(progress=self.so_far()), insist=False)
-            except MoveGoneError:
-                self.cancellation.cancel()
-            except ApiServerError as error:
-                log.warning("%s", _note(str(error)))
+        try:
+            self._move.report(orders.Report(progress=self.so_far()), insist=False)
+        except MoveGoneError as error:
+            self._stopper.stop(str(error))
+        except ApiServerError as error:
+            _log.warning("%s", _note(str(error)))
 
 
 def _note(message: str) -> str:
-    """A file's name may hold anything, and ends up in a log and in a status."""
-    return _CONTROL.sub("?", message)[: orders.MAX_NOTE_LENGTH]
+    return orders.clipped(message, orders.MAX_NOTE_LENGTH)

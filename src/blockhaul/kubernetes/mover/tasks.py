@@ -1,7 +1,6 @@
 """What each kind of order does with the repository. Each may be done twice."""
 
 from typing import Any
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from msgspec.structs import asdict
 
@@ -13,6 +12,7 @@ from blockhaul.runtime.budget import MIN_MEMORY
 from blockhaul.runtime.buffers import MIB
 from blockhaul.runtime.limits import LEAST_CPUS
 from blockhaul.runtime.machine import available_cpus
+from blockhaul.runtime.units import parse_zone
 
 _BESIDE_THE_ENGINE = 64 * MIB  # gRPC or librados, and the maps of changes
 _EARLIER = "an earlier attempt had stored it"
@@ -135,15 +135,9 @@ def _forget(
         if going := [each for each in tagged if not each.pinned]:
             repository.forget(going)
         return orders.Forgotten(forgotten=len(going), kept=len(tagged) - len(going))
+    zone = parse_zone(task.zone)
     try:
-        zone = ZoneInfo(task.zone)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise api.UsageError(
-            f"there is no time zone {task.zone!r}; give one such as Europe/Berlin"
-        ) from None
-    try:
-        keep = api.Keep(**asdict(task.keep))
-        result = repository.forget_by_rules(keep, names=task.names, tags=task.tag, zone=zone)
+        result = repository.forget_by_rules(task.keep, names=task.names, tags=task.tag, zone=zone)
     except api.NoSnapshotError:
         return orders.Forgotten(forgotten=0, kept=0)
     return orders.Forgotten(forgotten=len(result.forgotten), kept=len(result.kept))

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Mapping
 from http import HTTPStatus
+from itertools import islice
 from typing import Any
 
 import aiohttp
@@ -14,12 +15,13 @@ import msgspec
 import yaml
 
 from blockhaul.kubernetes.operator.kinds import Body, Kind
+from blockhaul.runtime.backoff import pauses
 from blockhaul.runtime.errors import BlockhaulError, UsageError
 
 _JSON, _MERGE = "application/json", "application/merge-patch+json"
 _METADATA = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
 _TOKEN_AGE = 60  # seconds; the kubelet replaces the file well before it expires
-_PAUSES = (0.2, 1, 3)
+_RETRIES = 4  # of a request that is throttled
 
 
 class ApiError(BlockhaulError):
@@ -152,7 +154,7 @@ class Cluster:
         timeout: float = 60,
     ) -> Body:
         data = None if body is None else msgspec.json.encode(body)
-        pauses = iter(_PAUSES)
+        waits = islice(pauses(0.4, 4), _RETRIES)
         while True:
             try:
                 async with self._session.request(
@@ -170,7 +172,7 @@ class Cluster:
                 raise ApiError(0, f"the API server could not be asked: {cause}") from None
             if status < HTTPStatus.MULTIPLE_CHOICES:
                 return _document(answer)
-            if status != HTTPStatus.TOO_MANY_REQUESTS or (pause := next(pauses, None)) is None:
+            if status != HTTPStatus.TOO_MANY_REQUESTS or (pause := next(waits, None)) is None:
                 raise ApiError(status, _document(answer).get("message") or f"HTTP {status}")
             await asyncio.sleep(pause)
 

@@ -69,7 +69,7 @@ def definitions() -> dict[str, Body]:
     schedule = [
         _READY,
         _column("Schedule", ".spec.schedule"),
-        _column("Suspended", ".spec.suspend", "boolean"),
+        _column("Paused", ".spec.paused", "boolean"),
         _column("Last success", ".status.lastSuccessTime", "date"),
         _column("Next", ".status.nextScheduleTime"),
         _WHY,

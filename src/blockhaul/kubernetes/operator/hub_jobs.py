@@ -1,6 +1,7 @@
 """A hub's jobs, as Backups, Restores and Moves named after them. A repeat finds its own again."""
 
 import asyncio
+import contextlib
 import re
 from fnmatch import fnmatchcase
 from typing import TypeVar
@@ -8,22 +9,22 @@ from typing import TypeVar
 import msgspec
 
 from blockhaul.fleet import protocol
-from blockhaul.fleet.spoke.engine import Engine, JobError, Running, job_tag
+from blockhaul.fleet.spoke.engine import Engine, JobError, Running, job_tags
 from blockhaul.kubernetes import orders
-from blockhaul.kubernetes.operator import kinds, specs, tags
+from blockhaul.kubernetes.operator import hub_leftovers, kinds, specs, tags
 from blockhaul.kubernetes.operator.client import ApiError
 from blockhaul.kubernetes.operator.enrolment import SpokeFile
 from blockhaul.kubernetes.operator.hub_inventory import take_inventory
-from blockhaul.kubernetes.operator.movers import HUB_GROUP
 from blockhaul.kubernetes.operator.moves import Moves
 from blockhaul.kubernetes.operator.objects import Backup, Context, Repository, Restore
-from blockhaul.runtime.errors import CancelledError
+from blockhaul.runtime.backoff import INCURABLE, pauses
+from blockhaul.runtime.errors import BlockhaulError, CancelledError, DamageError
 from blockhaul.runtime.units import parse_duration
 
 _Run = TypeVar("_Run", Backup, Restore)
 _Result = TypeVar("_Result", bound=orders.Result)
 _LOCATOR = re.compile(r"(pvc|vm):([a-z0-9-]{1,63})/([a-z0-9][-a-z0-9.]{0,252})")
-_FIRST_PAUSE, _LAST_PAUSE = 0.2, 5.0
+_FIRST_PAUSE, _LAST_PAUSE = 0.2, 3.0
 
 
 class ClusterEngine(Engine):
@@ -47,6 +48,15 @@ class ClusterEngine(Engine):
                 return await self._prune(order, task, repository, running)
         raise JobError("a cluster does backups, restores and prunes; give this job to a machine")
 
+    async def reported(self, order: protocol.Order, report: protocol.Report) -> None:
+        """A Backup stays, since it stands for its snapshot."""
+        namespace = order.task.repository.partition("/")[0]
+        is_last = report.state == "succeeded" or not report.retryable
+        if is_last and isinstance(order.task, protocol.Restore) and self._file.covers(namespace):
+            with contextlib.suppress(BlockhaulError):  # then it expires
+                if restore := await Restore.load(self._context, namespace, _name_of(order)):
+                    await restore.delete()
+
     async def _repository(self, spelled: str) -> Repository:
         namespace, _, name = spelled.partition("/")
         found = None
@@ -66,7 +76,7 @@ class ClusterEngine(Engine):
             repository=repository.name,
             pvcs=[name] * (kind == "pvc"),
             vms=[name] * (kind == "vm"),
-            tags=list(dict.fromkeys([*task.tags, job_tag(order)])),
+            tags=list(dict.fromkeys([*task.tags, *job_tags(order)])),
         )
         backup = await self._follow(Backup, order, repository.namespace, spec, running)
         [item] = backup.status.items
@@ -134,14 +144,17 @@ class ClusterEngine(Engine):
             ]
             if len(task.tags) != 1 or not names:
                 raise JobError("a cluster forgets by one tag, and only among its own snapshots")
-            keep = orders.Rules(**msgspec.structs.asdict(task.keep))
-            forget = orders.Forget(tag=task.tags[0], names=names, keep=keep, zone=task.time_zone)
+            forget = orders.Forget(
+                tag=task.tags[0], names=names, keep=task.keep, zone=task.time_zone
+            )
             forgotten = (
                 await _move(order, repository, forget, orders.Forgotten, running)
             ).forgotten
-            await repository.annotate(kinds.SYNC_NOW, kinds.digest(order.job, order.attempt))
+            await repository.annotate(
+                kinds.SYNC_NOW, kinds.digest(order.job, order.key, order.attempt)
+            )
         if task.free_space:
-            grace = max(parse_duration(repository.spec.prune_grace), task.grace or 0)
+            grace = max(parse_duration(repository.spec.prune.grace), task.grace or 0)
             prune = orders.Prune(grace=grace, max_unused=task.max_unused)
             freed = (await _move(order, repository, prune, orders.Pruned, running)).bytes_freed
         return protocol.Result(snapshots=forgotten, bytes_freed=freed)
@@ -155,8 +168,9 @@ class ClusterEngine(Engine):
         running: Running,
     ) -> _Run:
         """Returns it once it has ended with data. One that failed is deleted, for the next try."""
-        name, pause = f"hub-{kinds.digest(order.job)}", _FIRST_PAUSE
-        body = {"metadata": {"name": name}, "spec": msgspec.to_builtins(spec)}
+        name, waits = _name_of(order), pauses(_FIRST_PAUSE, _LAST_PAUSE)
+        metadata = {"name": name, "labels": {kinds.OWNER: name}}
+        body = {"metadata": metadata, "spec": msgspec.to_builtins(spec)}
         try:
             await self._context.cluster.create(kind.kind, namespace, body)
         except ApiError as error:
@@ -173,8 +187,12 @@ class ClusterEngine(Engine):
             running.alive(
                 protocol.Progress(status.phase or "", status.bytes_done, status.bytes_total)
             )
-            await asyncio.sleep(pause := min(1.2 * pause, _LAST_PAUSE))
+            await asyncio.sleep(next(waits))
         raise CancelledError(f"the {kind.kind.name} {namespace}/{name} was deleted")
+
+
+def _name_of(order: protocol.Order) -> str:
+    return hub_leftovers.PREFIX + kinds.digest(order.job, order.key)
 
 
 def _locate(locator: str, repository: Repository) -> tuple[str, str]:
@@ -192,19 +210,19 @@ async def _move(
     expected: type[_Result],
     running: Running,
 ) -> _Result:
-    purpose, pause = type(task).__name__, _FIRST_PAUSE
+    purpose, waits = type(task).__name__, pauses(_FIRST_PAUSE, _LAST_PAUSE)
     while True:
-        moves = await Moves.of(repository, HUB_GROUP + kinds.digest(order.job))
+        moves = await Moves.of(repository, _name_of(order))
         if (move := moves.settled(purpose)) or running.stop.is_set():
             break
         await moves.start(purpose, repository, task)
         running.alive()
-        await asyncio.sleep(pause := min(1.2 * pause, _LAST_PAUSE))
+        await asyncio.sleep(next(waits))
     await moves.keep_only()
     if move is None:
         raise CancelledError("the hub cancelled the job")
     if (result := move.result(expected)) is None:
-        is_damage = move.reason == "Damage"
-        is_final = is_damage or move.reason in ("NoSnapshot", "Usage", "WrongSecret")
+        is_final = move.reason in map(orders.reason_for, INCURABLE)
+        is_damage = move.reason == orders.reason_for(DamageError)
         raise JobError(move.message, retryable=not is_final, damaged=is_damage)
     return result

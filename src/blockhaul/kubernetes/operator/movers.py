@@ -1,18 +1,16 @@
 """A Move's life: it waits for a slot, gets PVCs and a Job, and settles once they are gone again."""
 
 from blockhaul.kubernetes import orders
-from blockhaul.kubernetes.operator import kinds
+from blockhaul.kubernetes.operator import hub_leftovers, kinds
 from blockhaul.kubernetes.operator.client import ApiError
 from blockhaul.kubernetes.operator.kinds import Body, condition_of, labels_of
 from blockhaul.kubernetes.operator.mover_job import claim_name, job_of, made_for
 from blockhaul.kubernetes.operator.moves import Move
 from blockhaul.kubernetes.operator.objects import Context
-from blockhaul.kubernetes.operator.statuses import clipped, seconds_since
+from blockhaul.kubernetes.operator.statuses import seconds_since
+from blockhaul.kubernetes.orders import clipped
 from blockhaul.runtime.errors import BlockhaulError
 
-HUB_GROUP = "hub-"
-"""Begins the group of a Move that a hub ordered. No object collects it if the hub gives up."""
-_HUB_PATIENCE = 2 * 24 * 3600
 # Movers that end make room under a quota. In an upgrade, the policy names the new image before the
 # new operator leads.
 _PASSING_REFUSALS = ("exceeded quota", "ValidatingAdmissionPolicy 'blockhaul-operator'")
@@ -25,7 +23,7 @@ async def reconcile(context: Context, namespace: str, name: str) -> float | None
         return None
     move = Move(body)
     if move.is_settled:
-        return await _expire(context, move)
+        return await hub_leftovers.expire(context.cluster, kinds.MOVE, body)
     if move.has_ended or kinds.is_deleting(body):
         return None if await _settle(context, move) else _LOOK_EVERY
     if kinds.SLOT not in labels_of(body):
@@ -142,7 +140,7 @@ def _cause_of_death(pod: Body | None, failed: Body) -> str:
     if not ended:
         return f"the mover's Job failed: {failed.get('message') or failed.get('reason')}"
     if ended.get("reason") == "OOMKilled":
-        return "the mover ran out of memory; raise mover.memory in the Repository"
+        return "the mover ran out of memory; raise limits.memory in the Repository"
     last_words = ended.get("message", "").strip()[-300:]
     return f"the mover ended with status {ended['exitCode']}" + f": {last_words}" * bool(last_words)
 
@@ -172,12 +170,3 @@ async def _settle(context: Context, move: Move) -> bool:
     }
     await cluster.patch(kinds.MOVE, namespace, move.metadata["name"], {"metadata": changes})
     return True
-
-
-async def _expire(context: Context, move: Move) -> float | None:
-    if not labels_of(move.body)[kinds.OWNER].startswith(HUB_GROUP):
-        return None
-    if (left := _HUB_PATIENCE - seconds_since(move.metadata["creationTimestamp"])) > 0:
-        return left
-    await context.cluster.delete(kinds.MOVE, move.body)
-    return None

@@ -10,7 +10,7 @@ from blockhaul.kubernetes.operator import kinds
 from blockhaul.kubernetes.operator.kinds import Body, digest
 from blockhaul.kubernetes.operator.objects import Object, Repository
 from blockhaul.kubernetes.operator.settings import MIN_MOVER_MEMORY, Settings
-from blockhaul.kubernetes.operator.specs import MoverSpec, RepositorySpec
+from blockhaul.kubernetes.operator.specs import MoverLimits, RepositorySpec
 from blockhaul.runtime.units import parse_size
 
 _Result = TypeVar("_Result", bound=orders.Result)
@@ -139,11 +139,11 @@ class Moves:
 
 
 def _resources(settings: Settings, repository: RepositorySpec) -> orders.Resources:
-    asked = repository.mover or MoverSpec()
+    asked = repository.limits or MoverLimits()
     memory = parse_size(asked.memory) if asked.memory else settings.mover_memory
     return orders.Resources(
         cpus=asked.cpus or settings.mover_cpus,
         memory=max(memory, MIN_MOVER_MEMORY),
-        upload=parse_size(asked.upload_limit) if asked.upload_limit else None,
-        download=parse_size(asked.download_limit) if asked.download_limit else None,
+        upload=parse_size(asked.upload) if asked.upload else None,
+        download=parse_size(asked.download) if asked.download else None,
     )

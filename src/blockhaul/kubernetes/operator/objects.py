@@ -13,7 +13,8 @@ from blockhaul.kubernetes.operator.client import ApiError, Cluster
 from blockhaul.kubernetes.operator.kinds import FINALIZER, STATE, Body, Kind
 from blockhaul.kubernetes.operator.metrics import Metrics
 from blockhaul.kubernetes.operator.settings import Settings
-from blockhaul.kubernetes.operator.statuses import Condition, clipped, now
+from blockhaul.kubernetes.operator.statuses import Condition, now
+from blockhaul.kubernetes.orders import clipped
 
 _Spec = TypeVar("_Spec", bound=specs.Spec)
 _Status = TypeVar("_Status", bound=statuses.Status)

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from blockhaul.kubernetes.operator.kinds import Kind
+from blockhaul.runtime.backoff import pause_after
 from blockhaul.runtime.errors import BlockhaulError
 
 _AT_ONCE = 8  # passes for one kind in one namespace, so that no namespace holds up another
@@ -60,16 +61,16 @@ class Queue:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _attend(self, key: Key) -> None:
-        woken, backoff = self._woken[key], _FIRST_BACKOFF
+        woken, failures = self._woken[key], 0
         turns = self._turns.setdefault((key.kind, key.namespace), asyncio.Semaphore(_AT_ONCE))
         while True:
             async with turns:
                 woken.clear()
                 began = time.monotonic()
                 try:
-                    delay, backoff = await self._one_pass(key), _FIRST_BACKOFF
+                    delay, failures = await self._one_pass(key), 0
                 except Exception as error:
-                    delay, backoff = backoff, min(2 * backoff, _LAST_BACKOFF)
+                    delay = pause_after(failures := failures + 1, _FIRST_BACKOFF, _LAST_BACKOFF)
                     is_fault = not isinstance(error, BlockhaulError)
                     _log.warning("%s: %s; trying again", key, error, exc_info=is_fault)
                     self._on_failure(key)

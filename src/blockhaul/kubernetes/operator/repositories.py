@@ -9,6 +9,7 @@ from blockhaul.kubernetes.operator.moves import Moves
 from blockhaul.kubernetes.operator.objects import Context, Repository
 from blockhaul.kubernetes.operator.runs import LOOK_EVERY
 from blockhaul.kubernetes.operator.statuses import Listing, now, seconds_since
+from blockhaul.runtime.backoff import pause_after
 from blockhaul.runtime.units import counted, parse_duration, size_text
 
 _FIRST_RETRY, _PRUNE_RETRY = 15, 3600  # seconds
@@ -40,7 +41,7 @@ async def _sync(repository: Repository, moves: Moves) -> float:
     if status.listing is None:
         every = parse_duration(repository.spec.sync_every)
         if status.sync_failures:
-            every = min(every, _FIRST_RETRY << min(status.sync_failures - 1, 16))
+            every = pause_after(status.sync_failures, min(every, _FIRST_RETRY), every)
         if request == status.last_sync_request and (left := _left(status.last_sync_time, every)):
             return left
     # With a wrong endpoint a listing is slow to fail, so a mended spec does not wait for it.
@@ -96,14 +97,14 @@ async def _prune(repository: Repository, moves: Moves) -> float:
         if not status.id or status.sync_failures:
             return _LONGEST_SLEEP
         if repository.annotation(kinds.PRUNE_NOW) in ("", status.last_prune_request):
-            if not (every := parse_duration(spec.prune_every)):
+            if not (every := parse_duration(spec.prune.every)):
                 return _LONGEST_SLEEP
             if (last := status.condition("Pruned")) and last.status == "False":
                 every = min(every, _PRUNE_RETRY)
             since = status.last_prune_time or repository.metadata["creationTimestamp"]
             if left := _left(since, every):
                 return left
-        await moves.start(purpose, repository, orders.Prune(grace=parse_duration(spec.prune_grace)))
+        await moves.start(purpose, repository, orders.Prune(grace=parse_duration(spec.prune.grace)))
     if (move := moves.settled(purpose)) is None:
         return LOOK_EVERY
     status.last_prune_time, status.last_prune_request = (

@@ -1,13 +1,14 @@
 """A Restore. For each item one mover describes the snapshot, and a second fills its PVCs."""
 
 from blockhaul.kubernetes import orders
-from blockhaul.kubernetes.operator import kinds, occupancy, runs, tags
+from blockhaul.kubernetes.operator import hub_leftovers, kinds, occupancy, runs, tags
 from blockhaul.kubernetes.operator.client import ApiError
 from blockhaul.kubernetes.operator.moves import Attached, Move, Moves
 from blockhaul.kubernetes.operator.objects import Backup, Context, Repository, Restore
 from blockhaul.kubernetes.operator.specs import Renaming
-from blockhaul.kubernetes.operator.statuses import Item, clipped
+from blockhaul.kubernetes.operator.statuses import Item
 from blockhaul.kubernetes.operator.targets import Targets
+from blockhaul.kubernetes.orders import clipped
 from blockhaul.runtime.errors import BlockhaulError, UsageError
 from blockhaul.runtime.units import counted
 
@@ -27,7 +28,7 @@ async def reconcile(context: Context, namespace: str, name: str) -> float | None
         if not status.is_finished:
             return runs.LOOK_EVERY
     await restore.mark(protected=False)
-    return None
+    return await hub_leftovers.expire(context.cluster, restore.kind, {"metadata": restore.metadata})
 
 
 async def _begin(restore: Restore) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from blockhaul.kubernetes.operator.moves import Move
 from blockhaul.kubernetes.operator.objects import Backup, Repository, Restore
-from blockhaul.kubernetes.operator.statuses import Item, clipped, now, seconds_since
+from blockhaul.kubernetes.operator.statuses import Item, now, seconds_since
+from blockhaul.kubernetes.orders import clipped
 from blockhaul.runtime.units import parse_duration, size_text
 
 Run = Backup | Restore

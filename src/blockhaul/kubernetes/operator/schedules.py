@@ -5,6 +5,8 @@ from datetime import datetime
 
 import msgspec
 
+from blockhaul.engine.rules import Keep
+from blockhaul.fleet.timetable import Timetable
 from blockhaul.kubernetes import orders
 from blockhaul.kubernetes.operator import kinds, tags
 from blockhaul.kubernetes.operator.client import ApiError
@@ -12,9 +14,8 @@ from blockhaul.kubernetes.operator.kinds import Body, labels_of
 from blockhaul.kubernetes.operator.moves import Moves
 from blockhaul.kubernetes.operator.objects import Backup, Context, Repository, Schedule
 from blockhaul.kubernetes.operator.runs import LOOK_EVERY
-from blockhaul.kubernetes.operator.specs import Retention
+from blockhaul.kubernetes.operator.specs import KeepRules
 from blockhaul.kubernetes.operator.statuses import now, seconds_since
-from blockhaul.kubernetes.operator.timetable import Timetable
 from blockhaul.runtime.errors import UsageError
 from blockhaul.runtime.units import counted, parse_duration
 
@@ -41,8 +42,8 @@ async def reconcile(context: Context, namespace: str, name: str) -> float | None
         await schedule.report("Ready", False, "Invalid", str(error))
         await schedule.save()
         return None
-    schedule.set_condition("Ready", True, "Suspended" if schedule.spec.suspend else "Scheduled")
-    status.next_schedule_time = None if schedule.spec.suspend else timetable.after(now())
+    schedule.set_condition("Ready", True, "Paused" if schedule.spec.paused else "Scheduled")
+    status.next_schedule_time = None if schedule.spec.paused else timetable.after(now())
     if all(_state(each) in (kinds.STORED, kinds.FAILED) for each in backups):
         await _start_if_due(schedule, timetable)
     delay = await _retain(schedule, backups)
@@ -76,7 +77,7 @@ async def _start_if_due(schedule: Schedule, timetable: Timetable) -> None:
     status, request = schedule.status, schedule.annotation(kinds.RUN_NOW)
     created = datetime.fromisoformat(schedule.metadata["creationTimestamp"])
     due = timetable.due(status.last_schedule_time or created, now())
-    if due and not schedule.spec.suspend:
+    if due and not schedule.spec.paused:
         name, status.last_schedule_time = f"{schedule.name}-{due:%Y%m%d-%H%M}", due
     elif request not in ("", status.last_run_request):
         name = f"{schedule.name}-run-{kinds.digest(schedule.uid, request, status.last_backup)[:8]}"
@@ -102,16 +103,16 @@ async def _retain(schedule: Schedule, backups: list[Body]) -> float:
     """Once for each new Backup that stored something, and for each change of the rules."""
     spec, status, moves = schedule.spec, schedule.status, await Moves.of(schedule)
     stored = [each["metadata"]["uid"] for each in backups if _state(each) == kinds.STORED]
-    purpose = kinds.digest(stored[-1:], spec.retention, spec.time_zone, spec.template.repository)
+    purpose = kinds.digest(stored[-1:], spec.keep, spec.time_zone, spec.template.repository)
     repository = await Repository.load(
         schedule.context, schedule.namespace, spec.template.repository
     )
-    if not (spec.retention and stored and repository) or purpose == status.retained_for:
+    if not (spec.keep and stored and repository) or purpose == status.retained_for:
         await moves.keep_only()
         return _LONGEST_SLEEP
     await moves.keep_only(purpose)
     tag = tags.schedule_tag(schedule.context.settings, schedule.namespace, schedule.name)
-    task = orders.Forget(tag=tag, keep=_rules(spec.retention), zone=spec.time_zone)
+    task = orders.Forget(tag=tag, keep=_rules(spec.keep), zone=spec.time_zone)
     await moves.start(purpose, repository, task)
     if (move := moves.settled(purpose)) is None:
         return LOOK_EVERY
@@ -128,6 +129,7 @@ async def _retain(schedule: Schedule, backups: list[Body]) -> float:
     return 0
 
 
-def _rules(retention: Retention) -> orders.Rules:
-    within = parse_duration(retention.within) if retention.within else 0
-    return msgspec.convert(msgspec.structs.asdict(retention) | {"within": within}, orders.Rules)
+def _rules(given: KeepRules) -> Keep:
+    rules = msgspec.structs.asdict(given)
+    rules["within"] = parse_duration(given.within or "0")
+    return Keep(**rules)

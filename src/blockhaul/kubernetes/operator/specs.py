@@ -73,11 +73,16 @@ class Selector(Spec, frozen=True, kw_only=True):
         return ",".join([*equal, *map(str, self.match_expressions), *more])
 
 
-class MoverSpec(Spec, frozen=True, kw_only=True):
+class MoverLimits(Spec, frozen=True, kw_only=True):
     cpus: Annotated[float, Meta(ge=0.1, le=256)] | None = None
     memory: Annotated[Quantity, about("Such as 2Gi. Less than 256Mi counts as that.")] | None = None
-    upload_limit: Annotated[Quantity, about("Bytes a second for each mover.")] | None = None
-    download_limit: Annotated[Quantity, about("Bytes a second for each mover.")] | None = None
+    upload: Annotated[Quantity, about("Bytes a second for each mover.")] | None = None
+    download: Annotated[Quantity, about("Bytes a second for each mover.")] | None = None
+
+
+class PruneRule(Spec, frozen=True, kw_only=True):
+    every: Annotated[DurationOrZero, about("How often space is freed. 0 is never.")] = "1d"
+    grace: Annotated[DurationOrZero, about("How long what is forgotten stays.")] = "3d"
 
 
 class CephSpec(Spec, frozen=True, kw_only=True):
@@ -98,9 +103,8 @@ class RepositorySpec(Spec, frozen=True, kw_only=True):
     region: Annotated[str, Meta(max_length=63, pattern=r"^[-A-Za-z0-9_]+$")] | None = None
     create: Annotated[bool, about("Make the repository if there is none.")] = False
     sync_every: Annotated[Duration, about("How often Backups are matched with it.")] = "1h"
-    prune_every: Annotated[DurationOrZero, about("How often space is freed. 0 is never.")] = "1d"
-    prune_grace: Annotated[DurationOrZero, about("How long what is forgotten stays.")] = "3d"
-    mover: Annotated[MoverSpec | None, about("Limits in place of the operator's.")] = None
+    prune: PruneRule = PruneRule()
+    limits: Annotated[MoverLimits | None, about("Of a mover, in place of the operator's.")] = None
     ceph: Annotated[CephSpec | None, about("Lets movers ask librbd for changed blocks.")] = None
 
 
@@ -150,7 +154,7 @@ CHOOSES = "has(self.pvcSelector) || has(self.vmSelector) || has(self.pvcs) || ha
 CHOOSE = "give pvcSelector, vmSelector, pvcs or vms"
 
 
-class Retention(Spec, frozen=True, kw_only=True):
+class KeepRules(Spec, frozen=True, kw_only=True):
     last: Count = 0
     within: Duration | None = None
     hourly: Count = 0
@@ -164,7 +168,7 @@ _KEEPS_SOME = rules(
     (
         "has(self.within) || "
         "self.last + self.hourly + self.daily + self.weekly + self.monthly + self.yearly > 0",
-        "these rules would keep nothing; give one above 0, or leave retention out to keep all",
+        "these rules would keep nothing; give one above 0, or leave keep out to keep all",
     )
 )
 
@@ -177,8 +181,8 @@ class ScheduleSpec(Spec, frozen=True, kw_only=True):
     ]
     template: Annotated[BackupTemplate, about("Each Backup's spec."), rules((CHOOSES, CHOOSE))]
     time_zone: Annotated[str, Meta(max_length=64), about("Such as Europe/Oslo.")] = "UTC"
-    suspend: bool = False
-    retention: Annotated[Retention | None, about("For each PVC and VM."), _KEEPS_SOME] = None
+    paused: bool = False
+    keep: Annotated[KeepRules | None, about("For each PVC and VM."), _KEEPS_SOME] = None
     failed_history: Annotated[Count, about("How many Backups that stored nothing stay.")] = 3
 
 

@@ -6,7 +6,9 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-_ITEM_TEXT, _TEXT = 400, 2000  # characters; 1,000 items have to fit in one object
+from blockhaul.kubernetes.orders import clipped
+
+_ITEM_TEXT = 400  # characters; 1,000 items have to fit in one object
 
 Phase = Literal[
     "Pending",
@@ -28,12 +30,6 @@ def now() -> datetime:
 def seconds_since(moment: datetime | str) -> float:
     then = datetime.fromisoformat(moment) if isinstance(moment, str) else moment
     return (datetime.now(UTC) - then).total_seconds()
-
-
-def clipped(text: str, longest: int = _TEXT) -> str:
-    """Text from a hook or a repository must not steer the terminal that shows it."""
-    plain = "".join(each if each.isprintable() else " " for each in text[: longest + 1]).strip()
-    return plain if len(text) <= longest else plain[: longest - 3] + "..."
 
 
 class Record(msgspec.Struct, kw_only=True, rename="camel", omit_defaults=True):

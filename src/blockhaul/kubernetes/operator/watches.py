@@ -9,6 +9,7 @@ import kopf
 
 from blockhaul.kubernetes.operator import kinds
 from blockhaul.kubernetes.operator.client import log_in
+from blockhaul.kubernetes.operator.hub_leftovers import is_hubs
 from blockhaul.kubernetes.operator.kinds import (
     BACKUP,
     MOVE,
@@ -18,7 +19,6 @@ from blockhaul.kubernetes.operator.kinds import (
     Body,
     Kind,
 )
-from blockhaul.kubernetes.operator.movers import HUB_GROUP
 from blockhaul.kubernetes.operator.queue import Key, Queue
 from blockhaul.runtime.errors import BlockhaulError
 from blockhaul.runtime.threads import in_thread
@@ -106,8 +106,7 @@ def _concerns_itself(kind: Kind, body: Body, is_gone: bool) -> bool:
     if kind != MOVE:
         return kind not in _MADE
     labels = kinds.labels_of(body)
-    is_hubs = labels.get(kinds.OWNER, "").startswith(HUB_GROUP)
-    return not is_gone and (kinds.SLOT in labels or kinds.is_deleting(body) or is_hubs)
+    return not is_gone and (kinds.SLOT in labels or kinds.is_deleting(body) or is_hubs(body))
 
 
 def _concerns_its_owner(kind: Kind, body: Body, is_gone: bool) -> bool:

@@ -50,21 +50,23 @@ spec:
               create: {description: Make the repository if there is none., type: boolean, default: false}
               syncEvery: {description: How often Backups are matched with it., type: string, maxLength: 32,
                 pattern: '^([1-9][0-9]{0,3}[smhdw]){1,4}$', default: 1h}
-              pruneEvery: {description: How often space is freed. 0 is never., type: string, maxLength: 32,
-                pattern: '^(0|([1-9][0-9]{0,3}[smhdw]){1,4})$', default: 1d}
-              pruneGrace: {description: How long what is forgotten stays., type: string, maxLength: 32,
-                pattern: '^(0|([1-9][0-9]{0,3}[smhdw]){1,4})$', default: 3d}
-              mover:
+              prune:
+                type: object
+                properties:
+                  every: {description: How often space is freed. 0 is never., type: string, maxLength: 32,
+                    pattern: '^(0|([1-9][0-9]{0,3}[smhdw]){1,4})$', default: 1d}
+                  grace: {description: How long what is forgotten stays., type: string, maxLength: 32,
+                    pattern: '^(0|([1-9][0-9]{0,3}[smhdw]){1,4})$', default: 3d}
+              limits:
                 type: object
                 properties:
                   cpus: {type: number, minimum: 0.1, maximum: 256}
                   memory: {description: Such as 2Gi. Less than 256Mi counts as that., type: string, maxLength: 16,
                     pattern: '^[1-9][0-9]{0,5}(Ki|Mi|Gi)$'}
-                  uploadLimit: {description: Bytes a second for each mover., type: string, maxLength: 16,
+                  upload: {description: Bytes a second for each mover., type: string, maxLength: 16, pattern: '^[1-9][0-9]{0,5}(Ki|Mi|Gi)$'}
+                  download: {description: Bytes a second for each mover., type: string, maxLength: 16,
                     pattern: '^[1-9][0-9]{0,5}(Ki|Mi|Gi)$'}
-                  downloadLimit: {description: Bytes a second for each mover., type: string, maxLength: 16,
-                    pattern: '^[1-9][0-9]{0,5}(Ki|Mi|Gi)$'}
-                description: Limits in place of the operator's.
+                description: Of a mover, in place of the operator's.
               ceph:
                 type: object
                 properties:

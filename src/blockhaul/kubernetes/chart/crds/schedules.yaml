@@ -20,7 +20,7 @@ spec:
     additionalPrinterColumns:
     - {name: Ready, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].status'}
     - {name: Schedule, type: string, jsonPath: .spec.schedule}
-    - {name: Suspended, type: boolean, jsonPath: .spec.suspend}
+    - {name: Paused, type: boolean, jsonPath: .spec.paused}
     - {name: Last success, type: date, jsonPath: .status.lastSuccessTime}
     - {name: Next, type: string, jsonPath: .status.nextScheduleTime}
     - {name: Message, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].message', priority: 1}
@@ -196,8 +196,8 @@ spec:
                 - {rule: has(self.pvcSelector) || has(self.vmSelector) || has(self.pvcs) || has(self.vms),
                   message: 'give pvcSelector, vmSelector, pvcs or vms'}
               timeZone: {description: Such as Europe/Oslo., type: string, maxLength: 64, default: UTC}
-              suspend: {type: boolean, default: false}
-              retention:
+              paused: {type: boolean, default: false}
+              keep:
                 type: object
                 properties:
                   last: {type: integer, minimum: 0, maximum: 1000000, default: 0}
@@ -211,7 +211,7 @@ spec:
                 x-kubernetes-validations:
                 - {rule: has(self.within) || self.last + self.hourly + self.daily + self.weekly + self.monthly
                     + self.yearly > 0, message: 'these rules would keep nothing; give one above 0, or
-                    leave retention out to keep all'}
+                    leave keep out to keep all'}
               failedHistory: {description: How many Backups that stored nothing stay., type: integer,
                 minimum: 0, maximum: 1000000, default: 3}
             required: [schedule, template]

@@ -5,7 +5,7 @@ import { openForm } from "../parts/dialog.js";
 import { toast } from "../parts/toasts.js";
 
 // The other kinds describe the present, and go when it changes.
-const DISMISSIBLE = ["damaged", "failing"];
+const DISMISSIBLE = ["damaged", "failing", "vanished"];
 
 export function dismissButton(problem) {
   const subject = problem.volume_name ?? problem.spoke_name;
@@ -24,7 +24,7 @@ function confirm(problem, subject) {
     title: `Dismiss this problem of ${subject}?`,
     body: [
       notice("warn", problem.message),
-      h("p", {}, "That mends nothing. It is listed again if another job meets it."),
+      h("p", {}, "That mends nothing. It is listed again if it happens again."),
     ],
     verb: "Dismiss",
     async submit() {

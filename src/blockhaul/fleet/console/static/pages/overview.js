@@ -12,7 +12,7 @@ import { plot, SCALES, shareBar } from "../parts/plot.js";
 import { problemTable } from "../parts/problems.js";
 import { VOLUME_STATES } from "../parts/volumes.js";
 
-const KINDS = ["damaged", "overdue", "failing", "offline", "discovery"];
+const KINDS = ["damaged", "overdue", "failing", "vanished", "offline", "discovery"];
 let chosenHour = null;
 
 export const showsSummary = true;

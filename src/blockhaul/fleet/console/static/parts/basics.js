@@ -9,7 +9,7 @@ import { icon } from "./icons.js";
 const TONES = {
   good: ["ok", "online", "succeeded"],
   bad: ["damaged", "overdue", "failed", "refused"],
-  warn: ["failing", "offline", "discovery", "retrying", "cancelling", "paused"],
+  warn: ["failing", "vanished", "offline", "discovery", "retrying", "cancelling", "paused"],
   busy: ["running", "waiting"],
 };
 
