@@ -17,6 +17,7 @@ ARG EXTRAS=gateway,hub,kubernetes,spoke
 ARG PIP_INDEX_URL
 ARG PIP_CERT
 COPY LICENSE README.md pyproject.toml /source/
+COPY deploy /source/deploy
 COPY src /source/src
 RUN python3 -m venv /opt/blockhaul \
     && /opt/blockhaul/bin/pip install --no-cache-dir "/source[${EXTRAS}]" \
