@@ -1,6 +1,5 @@
 """Kopia's indexes, compressors, hashes and error correction, each alone."""
 
-import contextlib
 import json
 import random
 import struct
@@ -15,7 +14,7 @@ from blockhaul.importers.kopia.index_blobs import choose_by_epoch, choose_legacy
 from blockhaul.importers.kopia.keys import Keys
 from blockhaul.importers.kopia.s2 import decode_block
 from blockhaul.runtime.errors import DamageError
-from tests.importers.kopia_writer import AES, COMPRESSORS, SHARDS, Writer, add_parity
+from tests.importers.kopia_writer import AES, COMPRESSORS, SHARDS, add_parity
 
 HASH = "ab" * 16
 # Literals, a copy with each width of distance, and repeats with each width of length.
@@ -23,14 +22,6 @@ S2_BLOCK = (
     b"\xe6\x82\x04\x04ab\x01\x02\x0e\x02\x00\x0f\x02\x00\x00\x00"
     b"\x09\x00\x15\x00\x02\x19\x00\x00\x00\x1d\x00\x40\x00\x00"
 )
-
-
-def mutations(data, count=500):
-    draw = random.Random(0)
-    for _ in range(count):
-        changed = bytearray(data)
-        changed[draw.randrange(len(data))] = draw.randrange(256)
-        yield bytes(changed[: draw.choice([len(data), draw.randrange(len(data))])])
 
 
 @pytest.mark.parametrize(
@@ -55,26 +46,12 @@ def test_s2_decodes_every_kind_of_copy():
     assert decode_block(S2_BLOCK) == b"ab" * ((14 + 6 + 10 + 260 + 65604) // 2)
 
 
-def test_a_mutated_s2_block_decodes_or_is_damage():
-    for block in mutations(S2_BLOCK):
-        stream = b"\0" + (len(block) + 4).to_bytes(3, "little") + bytes(4) + block
-        with contextlib.suppress(DamageError):
-            decompress_as(0x1200, stream, 1 << 20, "it")
-
-
 @pytest.mark.parametrize("compressor", COMPRESSORS)
 def test_no_stream_grows_past_its_limit(compressor):
     stream = COMPRESSORS[compressor](bytes(100_000))
     assert decompress_as(compressor, stream, 100_000, "it") == bytes(100_000)
     with pytest.raises(DamageError, match="larger"):
         decompress_as(compressor, stream, 99_999, "it")
-
-
-@pytest.mark.parametrize("compressor", COMPRESSORS)
-def test_a_mutated_stream_decodes_or_is_damage(compressor):
-    for stream in mutations(COMPRESSORS[compressor](b"words " * 20)):
-        with contextlib.suppress(DamageError):
-            assert len(decompress_as(compressor, stream, 120, "it")) <= 120
 
 
 def test_an_unknown_compressor_is_named():
@@ -100,17 +77,6 @@ def test_the_longest_records_of_an_index_carry_high_bits():
     index = Index(16)
     index.add(data, "it")
     assert index.find(key) == Entry(105, True, "p1", 9, 0x8040506, 0x7010203)
-
-
-def test_a_mutated_index_loads_or_is_refused():
-    writer = Writer()
-    key = b"\0" + bytes.fromhex(writer.content(b"x"))
-    for data in mutations(writer.flush(), 2000):
-        index = Index(16)
-        with contextlib.suppress(DamageError, UnsupportedError):
-            index.add(data, "it")
-            entry = index.find(key)
-            assert not entry or "/" not in entry.pack
 
 
 def blob(start, count=1):

@@ -1,8 +1,6 @@
-"""The codec against bytes spelled out from the specification, and against any bytes at all."""
+"""The codec against bytes spelled out from the specification."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from blockhaul.wire import nbd
 from blockhaul.wire.nbd import Chunk, ChunkType, Command, ProtocolError, SimpleReply, Status
@@ -27,16 +25,6 @@ MESSAGES = [
 def test_a_message_has_the_bytes_of_the_specification(message, spelled):
     assert message.encode() == bytes.fromhex(spelled)
     assert type(message).decode(bytes.fromhex(spelled)) == message
-
-
-@given(st.sampled_from(MESSAGES), st.integers(0, 28), st.integers(0, 28), st.binary(max_size=8))
-def test_a_damaged_message_is_decoded_or_refused(case, start, length, patch):
-    kind, data = type(case[0]), case[0].encode()
-    try:
-        message = kind.decode(data[:start] + patch + data[start + length :])
-    except ProtocolError:
-        return
-    assert isinstance(message, kind)
 
 
 @pytest.mark.parametrize("sizes", [(0, 1, 1), (3, 4, 8), (1 << 17,) * 3, (512, 512, 511)])

@@ -134,7 +134,12 @@ def _follow(
             break
         *whole, received = received.split(b"\n")
         for text in whole:
-            event: Event = msgspec.json.decode(text, type=Event)
+            try:
+                event: Event = msgspec.json.decode(text, type=Event)
+            except (ValueError, RecursionError) as error:  # as after an upgrade under a service
+                event = Failed(
+                    f"blockhaul's engine is not understood ({error}); restart the service"
+                )
             if not isinstance(event, Advanced):
                 return event, deadline is not None
             progress = event

@@ -82,7 +82,7 @@ def _ask(name: str, pid: int | None, changes: Changes) -> Running | None:
             running = msgspec.json.decode(connection.recv(_LONGEST_MESSAGE), type=Running)
         except TimeoutError:
             return Running(peer.pid, "?", {}, "it does not answer; check that it is not stopped")
-        except (OSError, msgspec.DecodeError):
+        except (OSError, ValueError, RecursionError):
             return None
         return msgspec.structs.replace(running, pid=peer.pid)
 
@@ -93,7 +93,7 @@ def _serve(listener: socket.socket, command: str, budget: Budget) -> None:
             connection, _ = listener.accept()
         except OSError:
             return
-        with connection, contextlib.suppress(OSError, msgspec.DecodeError):
+        with connection, contextlib.suppress(OSError, ValueError):
             if _peer(connection).user in (0, os.geteuid()):
                 connection.settimeout(_PATIENCE)
                 request = connection.recv(_LONGEST_MESSAGE)
@@ -109,6 +109,8 @@ def limits_of(budget: Budget) -> dict[str, float | None]:
 def _apply(changes: Changes, budget: Budget) -> str | None:
     """All of them or none. Returns why not."""
     try:
+        if unknown := changes.keys() - limits_of(budget).keys():
+            raise UsageError(f"it has no limit called {min(unknown)!r:.40}; upgrade it")
         trial = dataclasses.replace(budget.limits)
         for name, value in changes.items():
             setattr(trial, name, value)

@@ -57,7 +57,7 @@ def read_record(directory: Path) -> Record | None:
         if msgspec.json.decode(text, type=_Version).format > FORMAT:
             raise NewerFormatError(f"{label} is of a newer format; upgrade blockhaul")
         return msgspec.json.decode(text, type=Record)
-    except (msgspec.DecodeError, UnicodeError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise VolumeError(f"{label} is damaged ({error}); put it back from a copy") from None
 
 

@@ -11,8 +11,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from blockhaul.runtime.errors import BlockhaulError, DamageError
+from blockhaul.stores.base import Store
 
 MAX_PIECE_SIZE = 1 << 30
+_BELIEVED = 32 << 20
 
 
 class UnsupportedError(BlockhaulError):
@@ -96,3 +98,13 @@ class Archive(ABC):
     @abstractmethod
     def read(self, pieces: Sequence[Piece]) -> list[bytes]:
         """Each checked against its hash. Those that are stored side by side share a request."""
+
+
+def read_range(store: Store, name: str, offset: int, length: int) -> memoryview:
+    """Short if the object ends before the range. No wrong index sizes a large buffer."""
+    if length > _BELIEVED and not store.get_into(
+        name, offset + length - 1, memoryview(bytearray(1))
+    ):
+        length = 0
+    buffer = memoryview(bytearray(length))
+    return buffer[: store.get_into(name, offset, buffer) if length else 0]

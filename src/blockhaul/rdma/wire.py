@@ -5,7 +5,7 @@ import re
 import struct
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, Self
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote_to_bytes
 
 from blockhaul.rdma.checksum import crc64_nvme
 from blockhaul.runtime.buffers import Bytes
@@ -101,7 +101,7 @@ class Prepare(NamedTuple):
             raise ValueError("x-amz-rdma-op is neither GET nor PUT")
         if not (match := re.fullmatch(r"/([^/?]+)/([^?]+)", target)):
             raise ValueError("x-amz-rdma-target is not /bucket/key; parts are not taken")
-        bucket, key = (unquote(part, errors="strict") for part in match.groups())
+        bucket, key = (unquote_to_bytes(part).decode() for part in match.groups())
         size = rc_decimal(headers, "size")
         offset = rc_decimal(headers, "offset") if "x-amz-rdma-offset" in headers else 0
         if not 0 < size <= LARGEST_RC_TRANSFER or (op == "PUT" and offset):

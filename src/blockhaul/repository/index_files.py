@@ -9,6 +9,8 @@ import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import msgspec
+
 from blockhaul.repository.blobs import Ref
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.sealing import SEAL_OVERHEAD
@@ -61,7 +63,11 @@ class IndexFile:
 
     def read_tables(self, repo: Repo, pages: range) -> Iterator[TablePage]:
         for origin, rows in self.read_rows(repo, pages):
-            yield TablePage(origin.hex(), [Ref(*fields) for fields in _REF.iter_unpack(rows)])
+            try:  # a backup may copy these into a map, which must stay readable
+                refs = msgspec.convert(list(_REF.iter_unpack(rows)), list[Ref])
+            except msgspec.ValidationError as error:
+                raise DamageError(f"{self.name} is malformed ({error})") from None
+            yield TablePage(origin.hex(), refs)
 
     def read_rows(self, repo: Repo, pages: range) -> Iterator[tuple[bytes, bytes]]:
         """Each table page's origin, and its rows as they are stored."""
@@ -72,6 +78,8 @@ class IndexFile:
         self, repo: Repo, part: str, pages: range, start: int, end: int, page_size: int
     ) -> Iterator[bytes]:
         start, end = start + pages.start * page_size, min(start + pages.stop * page_size, end)
+        if start > end:
+            raise DamageError(f"{self.name} has no {part} page {pages.start}")
         stored = memoryview(bytearray(end - start))
         if repo.store.get_into(self.name, start, stored) < len(stored):
             raise DamageError(f"{self.name} was cut short")

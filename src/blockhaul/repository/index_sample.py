@@ -108,7 +108,7 @@ class IndexSample:
     def _page(self, number: int) -> _Places:
         """Loads the next page too: blocks that were written together tend to recur together."""
         if number not in self._pages:
-            position = bisect.bisect_right(self._first_pages, number) - 1
+            position = bisect.bisect_right(self._first_pages, number, hi=len(self._files)) - 1
             file, page = self._files[position], number - self._first_pages[position]
             self._pages[number] = {}
             try:

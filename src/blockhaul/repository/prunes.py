@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from blockhaul.repository.keyring import PackId
+from blockhaul.repository.keyring import DATA, META, PackId
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.sealing import Record
 from blockhaul.runtime.errors import DamageError, ObjectMissingError
@@ -36,6 +36,14 @@ class PlannedPack(msgspec.Struct, frozen=True, array_like=True, gc=False):
     time: float  # of the newest, by the store's clock
     live: Live
     shrink: bool
+
+    def __post_init__(self) -> None:
+        # A sweep deletes all but the last generation, so one that is named twice would be lost.
+        is_ascending = self.generations == sorted(set(self.generations))
+        if not (is_ascending and 0 < len(self.generations) == len(self.sizes)):
+            raise ValueError("a pack's generations are not in order, each with a size")
+        if self.area not in (DATA, META):
+            raise ValueError("a pack is neither data nor metadata")
 
 
 class Plan(msgspec.Struct, frozen=True):

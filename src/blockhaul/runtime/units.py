@@ -25,7 +25,7 @@ def parse_rate(text: str) -> float:
     """In bytes a second, and infinite for `off`. Bytes count as in sizes, and bits in thousands."""
     spelled = text.strip().lower()
     # Other tools read a bare number as KiB a second.
-    if re.search(r"[\d KMG]b(/s)?$|^[\d.]*[1-9][\d.]*$", text.strip()):
+    if re.search(r"[\d KMG]b(/s)?$|^[0.]*[1-9][\d.]*$", text.strip()):
         raise UsageError(f"'{text}' is unclear; write bytes as 20MiB/s and bits as 100Mbit/s")
     if bits := re.fullmatch(rf"({_NUMBER}) ?([kmgt]?)(?:bits?(?:/s)?|bps)", spelled):
         if "Bps" not in text:

@@ -22,6 +22,9 @@ _CLASSES = {
     "upper": "A-Z",
     "xdigit": "0-9A-Fa-f",
 }
+_BETWEEN_STARS = re.compile(
+    r"\[\^/\]\*((?:\\[^/]|\[\^/\](?![*+])|\(\?!/\)\[\^?\]?[^\]\\]*\]|[^\\/()\[$])*)(?=\[\^/\]\*)"
+)
 _CLASS = re.compile(r"(?<!\\)(\[[^\]/]*?)\[:([a-z]+):\]")
 
 
@@ -97,4 +100,5 @@ def _mended(regex: str) -> re.Pattern[str]:
     """No set in brackets fits a slash, and a newline is like any other character."""
     sets = r"\\.|(\[(?!\^/\])\^?\]?[^\]]*\])"
     guarded = re.sub(sets, lambda found: f"(?!/){found[1]}" if found[1] else found[0], regex)
-    return re.compile(guarded, re.DOTALL)
+    # What lies between two stars takes the first place that fits. To try all could take years.
+    return re.compile(_BETWEEN_STARS.sub(r"(?>[^/]*?\1)", guarded), re.DOTALL)

@@ -9,13 +9,11 @@ import pytest
 
 from blockhaul.export.request_buffers import Buffers
 from blockhaul.runtime.buffers import KIB, MIB
-from blockhaul.wire.nvme.inbound import Inbound
-from blockhaul.wire.nvme.pdus import ProtocolError
 from tests.export.nvme.rig import MemoryDisk, ending_of, eventually
+from tests.export.nvme.traffic import BLOCK, admin_traffic, io_traffic
 from tests.support import nvme
-from tests.support.nvme import COMPARE, DATASET, FLUSH, READ, WRITE, blocks, data_pdu, entry, pdu
+from tests.support.nvme import FLUSH, READ, WRITE, blocks, data_pdu, entry, pdu
 
-BLOCK = b"b" * 512
 BAD_FIELD, SEQUENCE, HEADER_DIGEST, OUT_OF_RANGE, DATA_LIMIT, UNSUPPORTED = range(1, 7)
 
 
@@ -159,41 +157,6 @@ def test_a_full_queue_of_large_commands_holds_8_mib(host, queue, disk, monkeypat
     other.write(0, data)
 
 
-def io_traffic(digests):
-    """A session that has each kind of PDU and command."""
-
-    def capsule(opcode, cid, words, data=b"", **fields):
-        fields = {"length": len(data), "sgl": 1 if data else 0x5A, **fields}
-        return pdu(4, entry(opcode, cid, 1, words, **fields), data, digests=digests)
-
-    return [
-        capsule(WRITE, 1, blocks(0, 1), BLOCK),
-        capsule(WRITE, 2, blocks(1, 2), length=1024),
-        capsule(COMPARE, 3, blocks(0, 1), BLOCK, fuse=1),
-        data_pdu(2, 2, 0, BLOCK, last=False, digests=digests, padding=8),
-        capsule(WRITE, 4, blocks(0, 1), BLOCK, fuse=2),
-        data_pdu(2, 2, 512, BLOCK, digests=digests),
-        capsule(READ, 5, blocks(0, 64), length=32 * KIB),
-        capsule(DATASET, 6, (0, 4), struct.pack("<IIQ", 0, 1, 5)),
-        capsule(nvme.WRITE_ZEROES, 7, blocks(3, 3)),
-        capsule(FLUSH, 8, ()),
-    ]
-
-
-def admin_traffic(digests):
-    commands = [
-        entry(nvme.IDENTIFY, 1, 1, (0,), length=4096),
-        entry(nvme.GET_LOG, 2, 0, (0x7F_0002,), length=512),
-        entry(nvme.SET_FEATURES, 3, 0, (7, 0x1_0001)),
-        entry(nvme.GET_FEATURES, 4, 0, (6,)),
-        entry(nvme.EVENT_REQUEST, 5),
-        entry(nvme.FABRICS, 6, 4, (0, nvme.CSTS)),
-        entry(nvme.FABRICS, 7, 0, (0, nvme.CC, nvme.ENABLED | 1 << 14)),
-        entry(nvme.FABRICS, 8, 0, (0, nvme.CC, 0)),
-    ]
-    return [pdu(4, command, digests=digests) for command in commands]
-
-
 def mutated(rng, pdus):
     pdus = [bytearray(each) for each in pdus]
     for _ in range(rng.randint(1, 4)):
@@ -211,53 +174,6 @@ def mutated(rng, pdus):
             case _:
                 victim[at : at + 1] = [rng.choice([0, 1, 2, 4, 0x7F, rng.randrange(256)])]
     return b"".join(pdus)
-
-
-def decode(stream):
-    """How many PDUs the decoder accepts, and its answer if it then refuses one."""
-    inbound, position, count = Inbound(), 0, 0
-    steps = inbound.greeting()
-    while True:
-        try:
-            buffer = next(steps)
-        except StopIteration:
-            if not count:
-                inbound.ask_for(2, memoryview(bytearray(1024)))
-            steps, count = inbound.next_pdu(), count + 1
-            continue
-        except ProtocolError as error:
-            return count, error.encode()
-        except EOFError:
-            return count, b""
-        assert 0 < len(buffer) <= 16 * KIB
-        if position + len(buffer) > len(stream):
-            return count, None
-        buffer[:] = stream[position : (position := position + len(buffer))]
-
-
-@pytest.mark.parametrize("digests", range(4))
-def test_the_decoder_accepts_or_refuses_whatever_it_is_fed(digests):
-    rng, session = random.Random(digests), [nvme.greeting(digests), *io_traffic(digests)]
-    assert decode(b"".join(session)) == (len(session), None)
-    outcomes = {decode(mutated(rng, session)) for _ in range(1000)}
-    assert {count for count, answer in outcomes if answer} >= set(range(len(session)))
-    assert all(24 < len(answer) <= 152 for _, answer in outcomes if answer)
-
-
-def test_the_short_cut_takes_only_what_the_decoder_reads_the_same():
-    rng, taken = random.Random(0), 0
-    for _ in range(3000):
-        stream = memoryview(mutated(rng, rng.sample(io_traffic(0), 2)))
-        if plain := Inbound().plain_capsule(stream):
-            steps, position = Inbound().next_pdu(), 0
-            try:
-                while buffer := next(steps):
-                    buffer[:] = stream[position : (position := position + len(buffer))]
-            except StopIteration as stop:
-                decoded = stop.value
-            assert plain == (decoded, position)
-            taken += 1
-    assert 500 < taken < 2500
 
 
 @pytest.mark.parametrize("rounds", [60, pytest.param(600, marks=pytest.mark.slow)])

@@ -9,6 +9,8 @@ from blockhaul.repository.compression import Level
 from blockhaul.repository.listings import Entry
 from blockhaul.trees.base import Item, Reading
 
+_MOST_AT_ONCE = 4 << 20
+
 
 class Spent(msgspec.Struct, array_like=True):
     seconds: float = 0.0
@@ -96,7 +98,7 @@ def receive(channel: socket.socket) -> tuple[bytes, list[int]]:
 
 def _rest(channel: socket.socket, start: bytes, length: int) -> bytes:
     while len(start) < length:
-        if not (more := channel.recv(length - len(start), socket.MSG_WAITALL)):
+        if not (more := channel.recv(min(length - len(start), _MOST_AT_ONCE), socket.MSG_WAITALL)):
             raise ConnectionResetError
         start += more
     return start

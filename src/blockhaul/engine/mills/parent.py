@@ -29,10 +29,13 @@ class Line:
             send(self._channel, request, *fds)
 
     def receive(self, kind: type[_Reply]) -> _Reply:
-        with contextlib.suppress(ConnectionError):
+        try:
             return msgspec.msgpack.decode(receive(self._channel)[0], type=kind)
-        status = self._process.wait()
-        how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+        except ConnectionError:
+            status = self._process.wait()
+            how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+        except (ValueError, RecursionError) as error:
+            how = f"sent a reply that cannot be read ({error})"
         raise BlockhaulError(f"worker process {self._process.pid} {how}; {_NEXT_STEP}")
 
 

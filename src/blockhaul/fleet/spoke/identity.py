@@ -80,7 +80,7 @@ def _read_identity(path: Path) -> Identity | None:
         return None
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}; run as its owner") from None
-    except ValueError:
+    except (ValueError, RecursionError):
         raise UsageError(f"{path} is damaged; remove it, and enrol with a new token") from None
 
 

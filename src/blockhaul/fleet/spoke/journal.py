@@ -57,7 +57,7 @@ class DirectoryJournal(Journal):
             try:
                 entry = msgspec.json.decode(path.read_bytes(), type=Entry)
                 self.entries[entry.order.job] = entry
-            except (OSError, ValueError) as error:
+            except (OSError, ValueError, RecursionError) as error:
                 self.misses_nothing = False
                 _log.warning("the record of a job is unreadable (%s); remove %s", error, path)
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import msgspec
 
+from blockhaul.importers.base import read_range
 from blockhaul.importers.kopia.parsing import damaged, parse
 from blockhaul.runtime.errors import NoRepositoryError, ObjectMissingError
 from blockhaul.stores.base import Store
@@ -54,12 +55,10 @@ class Blobs:
 
     def read(self, blob: str, offset: int, length: int) -> memoryview:
         """Short where the blob ends."""
-        buffer = memoryview(bytearray(length))
         try:
-            count = self._store.get_into(self.name(blob), offset, buffer) if length else 0
+            return read_range(self._store, self.name(blob), offset, length)
         except ObjectMissingError:
             raise damaged(f"blob {self.name(blob)}", "it is missing") from None
-        return buffer[:count]
 
 
 def find_repository(store: Store) -> tuple[Blobs, bytes]:

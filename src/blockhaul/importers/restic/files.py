@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from blockhaul.importers.base import UnsupportedError
+from blockhaul.importers.base import UnsupportedError, read_range
 from blockhaul.importers.restic.encoding import Key, damaged, decompress
 from blockhaul.runtime.buffers import MIB
 from blockhaul.runtime.errors import ObjectMissingError
@@ -86,8 +86,8 @@ class Files:
 
     def pack_range(self, pack: str, offset: int, length: int) -> memoryview:
         """Short where the pack ends."""
-        name, buffer = self.pack_name(pack), memoryview(bytearray(length))
+        name = self.pack_name(pack)
         try:
-            return buffer[: self.store.get_into(name, offset, buffer)]
+            return read_range(self.store, name, offset, length)
         except ObjectMissingError:
             raise damaged(name, "is missing") from None

@@ -80,6 +80,15 @@ def capacity_of(claim: Body) -> int:
 
 def restored_vm(manifest: Manifest, name: str, claims: Mapping[str, str]) -> Body:
     """Halted, and on the restored PVCs. Under another name it is another machine."""
+    try:
+        return _restored_vm(manifest, name, claims)
+    except (AttributeError, KeyError, RecursionError, TypeError) as error:
+        raise BlockhaulError(
+            f"the snapshot's manifest is not a VM's ({error!r:.100}); restore its PVCs alone"
+        ) from None
+
+
+def _restored_vm(manifest: Manifest, name: str, claims: Mapping[str, str]) -> Body:
     spec = copy.deepcopy(manifest.spec)
     for key in "running", "dataVolumeTemplates":
         spec.pop(key, None)

@@ -78,7 +78,14 @@ class Domain:
         return virsh(command, f"--domain={self.uuid}", *arguments, text=text, uri=self.uri)
 
     def xml(self, command: str, *arguments: str) -> ElementTree.Element:
-        return ElementTree.fromstring(os.fsencode(self.run(command, *arguments)))
+        text = self.run(command, *arguments)
+        try:
+            return ElementTree.fromstring(os.fsencode(text))
+        except (ElementTree.ParseError, LookupError, ValueError) as error:
+            raise VolumeError(
+                f"`virsh {command}` printed no XML for {self.label} ({error}); "
+                "run it to see what it prints"
+            ) from None
 
     def shell(self, command: str, arguments: Sequence[str] = (), timeout: int = TIMEOUT) -> str:
         """`run` as a shell command. Its status is 124 if it timed out."""

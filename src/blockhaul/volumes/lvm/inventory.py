@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
@@ -13,6 +14,8 @@ _NAME = r"(?!\.\.?(?:/|$))[\w+.][\w+.-]{0,126}"  # as LVM has it, so never an op
 _LOCATOR = re.compile(f"lvm:({_NAME})/({_NAME})", re.ASCII)
 _REPORT_SETTINGS = 'report{list_item_separator="," compact_output=0} log{report_command_log=0}'
 
+_Percent = Annotated[str, msgspec.Meta(pattern=r"\A(-?[0-9]+(\.[0-9]+)?)?\Z")]
+
 
 class Lv(msgspec.Struct, frozen=True):
     """A row of `lvs`. Fields that do not apply are empty."""
@@ -21,7 +24,7 @@ class Lv(msgspec.Struct, frozen=True):
     name: str = msgspec.field(name="lv_name")
     uuid: str = msgspec.field(name="lv_uuid")
     size: int = msgspec.field(name="lv_size")
-    attributes: str = msgspec.field(name="lv_attr")
+    attributes: Annotated[str, msgspec.Meta(min_length=8)] = msgspec.field(name="lv_attr")
     tags: str = msgspec.field(name="lv_tags")
     major: int = msgspec.field(name="lv_kernel_major")  # -1 unless it is active
     minor: int = msgspec.field(name="lv_kernel_minor")
@@ -33,8 +36,8 @@ class Lv(msgspec.Struct, frozen=True):
     chunk_size: int
     metadata_lv: str
     transaction_id: str
-    data_percent: str
-    metadata_percent: str
+    data_percent: _Percent
+    metadata_percent: _Percent
 
     @property
     def label(self) -> str:
@@ -104,6 +107,8 @@ class Group:
         return lv
 
     def pool_of(self, lv: Lv) -> Lv:
+        if lv.pool not in self.volumes:
+            raise VolumeError(f"`lvs` does not list the pool of {lv.label}; check it with `vgck`")
         return self.volumes[lv.pool]
 
 
@@ -135,7 +140,7 @@ def list_volumes(*groups: str) -> list[Lv]:
 def parse_report(text: str) -> list[Lv]:
     try:
         report = msgspec.json.decode(text, type=_Report, strict=False).report
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise VolumeError(
             f"cannot understand what `lvs` printed: {error}; use LVM 2.03 or later"
         ) from None

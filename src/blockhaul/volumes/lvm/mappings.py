@@ -132,7 +132,7 @@ def _parse(
         for piece in pieces:
             parser.Parse(piece)
         parser.Parse(b"", True)
-    except (expat.ExpatError, KeyError, OverflowError, ValueError) as error:
+    except (expat.ExpatError, LookupError, OverflowError, ValueError) as error:
         detail = f"{error} is missing" if isinstance(error, KeyError) else error
         raise MapError(f"the output of {program} is not understood ({detail})") from None
     if transaction is None or answers != 1:

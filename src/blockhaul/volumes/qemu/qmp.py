@@ -57,7 +57,7 @@ class Qmp:
         try:
             version = message["QMP"]["version"]["qemu"]
             self.version = (int(version["major"]), int(version["minor"]))
-        except (KeyError, TypeError, ValueError):
+        except (KeyError, OverflowError, TypeError, ValueError):
             raise self._not_qmp() from None
         self.call("qmp_capabilities")
 
@@ -82,9 +82,12 @@ class Qmp:
                     f"QEMU did not answer {command} on {self._label} within "
                     f"{COMMAND_TIMEOUT:.0f} s; check the VM's storage"
                 )
-        if "error" in reply:
-            raise RefusedError(command, reply["error"]["class"], reply["error"]["desc"])
-        return reply["return"]
+        match reply:
+            case {"error": {"class": str(kind), "desc": str(reason)}}:
+                raise RefusedError(command, kind, reason)
+            case {"return": result} if "error" not in reply:
+                return result
+        raise self._not_qmp()
 
     def transaction(self, actions: Sequence[tuple[str, Json]]) -> None:
         self.call("transaction", {"actions": [{"type": k, "data": data} for k, data in actions]})
@@ -113,7 +116,7 @@ class Qmp:
         line, _, self._received = self._received.partition(b"\n")
         try:
             message = json.loads(line.decode(errors="replace"))
-        except ValueError:
+        except (ValueError, RecursionError):
             raise self._not_qmp() from None
         if not isinstance(message, dict):
             raise self._not_qmp()
