@@ -28,6 +28,12 @@ def test_each_help_ends_in_an_example_that_parses(capsys, name):
         assert parse(words).command.split()[: len(name.split())] == name.split()
 
 
+def test_help_is_a_command_too_and_the_usage_is_one_line(capsys):
+    text = printed(capsys, main, "help", "copy")
+    assert text.startswith("usage: blockhaul copy [OPTIONS] [SNAPSHOT...] --to REPO\n")
+    assert printed(capsys, main, "help") == printed(capsys, main, "--help")
+
+
 def test_each_command_is_in_the_help_of_its_group(capsys):
     helps = {group: printed(capsys, main, *group.split(), "--help") for group in GROUPS}
     for name in {*GROUPS, *COMMANDS} - {""}:

@@ -185,9 +185,6 @@ def _answering(depth):
         kind = next(route.reply for route in ROUTES if route.name == name)
         return kind and specimen(kind, depth)
 
-    def serve_gateway(settings, on_ready):
-        on_ready(specimen(Endpoints, depth))
-
     rates = dict.fromkeys(RATES, 2000.5 if depth else None)
     limits = limits_of(Budget(cpus=1.5, limits=Limits(**rates)))
     simulated = SimpleNamespace(
@@ -202,7 +199,6 @@ def _answering(depth):
         "api.Repository.create": opening,
         "cli.commands.export.time": Mock(**{"sleep.side_effect": KeyboardInterrupt}),
         "cli.commands.export.signal": Mock(),
-        "cli.commands.gateway.serve_gateway": serve_gateway,
         "cli.commands.import_.OldRepository": Mock(return_value=_Specimens(OldRepository, depth)),
         "cli.commands.limit.ask_all": Mock(return_value=[Running(1, "*", limits, maybe)]),
         "cli.commands.repositories.find_repositories": Mock(return_value=["*"]),
@@ -210,6 +206,7 @@ def _answering(depth):
         "fleet.hub.opening.new_admin_token": Mock(return_value="*"),
         "fleet.hub.server.serve": lambda settings, announce: announce("*", maybe),
         "fleet.spoke.real.RealEngine.discover": AsyncMock(return_value=specimen(Inventory, depth)),
+        "gateway.processes.serve": lambda settings, announce: announce(specimen(Endpoints, depth)),
     }
     with contextlib.ExitStack() as stack:
         stack.enter_context(patch("socket.socket.connect", side_effect=AssertionError))

@@ -16,6 +16,8 @@ from tests.format.test_frozen import FROZEN, generation, restored
 from tests.support.rig import BLOCK
 from tests.support.volumes import SparseVolume, TrackingSource
 
+pytestmark = pytest.mark.slow
+
 LEAF = 128 * BLOCK
 WRITTEN, WRITTEN_AT = b"written by a client" * 300, BLOCK - 100
 

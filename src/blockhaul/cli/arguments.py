@@ -54,6 +54,9 @@ def _take_command(words: list[str]) -> str:
     name = ""
     while name in GROUPS:
         word = _take_operand(words, value_counts)
+        if word == "help":
+            words.insert(0, "--help")
+            continue
         if not word and name.startswith("fleet ") and {"-h", "--help"}.isdisjoint(words):
             word = "list"
         if word not in commands_of(name):

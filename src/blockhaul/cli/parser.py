@@ -21,6 +21,8 @@ class Parser(argparse.ArgumentParser):
 def command_parser(name: str) -> Parser:
     command = COMMANDS[name]
     parser = _parser(name, _sentence(command.summary), f"{name} {command.example}")
+    needed = [flag.spelling for flag in command.flags if flag.required or not flag.names]
+    parser.usage = " ".join(["%(prog)s [OPTIONS]", *needed])
     for group in command.groups:
         add_group(parser, group)
     return parser

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from blockhaul.runtime.errors import BlockhaulError
+from blockhaul.runtime.errors import UsageError
 
 
 @contextlib.contextmanager
@@ -12,6 +12,6 @@ def needing(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise BlockhaulError(
+        raise UsageError(
             f"this needs {error.name}, which is not installed; run pip install 'blockhaul[{extra}]'"
         ) from None

@@ -2,16 +2,14 @@
 
 import argparse
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from blockhaul.api.gateway import GatewaySettings, serve_gateway
 from blockhaul.cli.output import print_json, say
 from blockhaul.cli.statuses import DONE
+from blockhaul.gateway.settings import GatewaySettings
 from blockhaul.runtime.addresses import parse_host_and_port
+from blockhaul.runtime.extras import needing
 from blockhaul.runtime.logs import logging_to_stderr
-
-if TYPE_CHECKING:
-    from blockhaul.gateway.processes import Endpoints
 
 
 @logging_to_stderr()
@@ -24,7 +22,10 @@ def gateway(arguments: argparse.Namespace) -> int:
     names = (field.name for field in dataclasses.fields(GatewaySettings))
     settings = GatewaySettings(**{name: given[name] for name in names if given[name] is not None})
 
-    def announce(endpoints: "Endpoints") -> None:
+    with needing("gateway"):
+        from blockhaul.gateway.processes import Endpoints, serve
+
+    def announce(endpoints: Endpoints) -> None:
         say(f"serving {settings.store} as s3://{settings.bucket} at {endpoints.s3}")
         if endpoints.metrics:
             say(f"serving metrics at {endpoints.metrics}/metrics")
@@ -33,5 +34,5 @@ def gateway(arguments: argparse.Namespace) -> int:
                 {"endpoint": endpoints.s3, "bucket": settings.bucket, "metrics": endpoints.metrics}
             )
 
-    serve_gateway(settings, on_ready=announce)
+    serve(settings, announce)
     return DONE
