@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from blockhaul.engine.backup_options import BackupOptions
 from blockhaul.engine.dedupe import Dedupe
 from blockhaul.engine.levels import LevelChooser
-from blockhaul.engine.scan import RING_SIZE
+from blockhaul.engine.ring_reader import RING_SIZE
 from blockhaul.repository.checks import read_damage
 from blockhaul.repository.keyring import DATA, META
 from blockhaul.repository.leases import Lease

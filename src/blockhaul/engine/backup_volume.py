@@ -9,7 +9,7 @@ from blockhaul.engine.backup_run import Run
 from blockhaul.engine.backup_worker import Worker
 from blockhaul.engine.leaves import Leaf, plan_leaves
 from blockhaul.engine.runs import runs_from
-from blockhaul.engine.scan import INSTANT_READ_SIZE, scan_pieces
+from blockhaul.engine.scan import scan_pieces
 from blockhaul.repository.blobs import Ref
 from blockhaul.repository.map_reader import MapReader
 from blockhaul.repository.map_writer import MapWriter
@@ -21,7 +21,6 @@ from blockhaul.repository.maps import (
 )
 from blockhaul.repository.repo import Repo
 from blockhaul.repository.snapshots import VOLUME, Member
-from blockhaul.runtime.budget import READ_SIZE
 from blockhaul.runtime.buffers import GIB
 from blockhaul.volumes.source import CapturedVolume
 
@@ -59,15 +58,13 @@ def backup_volume(
     may_pause = parent is None or parent.top_level <= level
     blocks, stored = parent.member.blocks if parent else 0, 0
     writer = MapWriter(repo, run.meta, level, parent, inherit=inherit, unusable=run.damage)
-    kind, at_once = _kind_of_worker(run, expected)
+    kind = _kind_of_worker(run, expected)
     worker, position = kind(run, member(0, None), parent, inherit=inherit), 0
     while True:
         planned = plan_leaves(volume, block_size, runs_from(dirty, position), parent)
         leg = _Leg(run, count if may_pause else 0)
         leaves = leg.until_due(ageing.apply(planned) if parent and share else planned)
-        with scan_pieces(
-            job, volume, block_size, leaves, worker.store, run.rings, at_once
-        ) as units:
+        with scan_pieces(job, volume, block_size, leaves, worker.store, run.rings) as units:
             for leaf, children in chain.from_iterable(units):
                 stored += len(children)
                 blocks += len(children) - len(leaf.old_children)
@@ -81,15 +78,14 @@ def backup_volume(
             worker = kind(run, member(0, None), parent, inherit=inherit)
 
 
-def _kind_of_worker(run: Run, expected: int) -> tuple[type[Worker], int]:
-    """And how much it takes at once of what is in memory."""
+def _kind_of_worker(run: Run, expected: int) -> type[Worker]:
     budget = run.repo.job.budget
     if budget.child_processes and (budget.processes or expected >= _LEAST_FOR_MILLS):
         from blockhaul.engine.mills.worker import MillWorker  # seldom needed
 
         run.mills()
-        return MillWorker, READ_SIZE
-    return Worker, INSTANT_READ_SIZE
+        return MillWorker
+    return Worker
 
 
 class _Leg:

@@ -1,19 +1,20 @@
 """Storing the blocks of a unit: the hot path.
 
-A worker carries each block through hash, dedupe, compress and seal while it is in its cache, in
-calls that release the GIL.
+A worker carries each read through hash, dedupe, compress and seal, in calls that release the GIL.
+Each stage takes all the blocks of the read in turn. A call on a block pushes the interpreter out of
+the CPU's cache, so code that runs between two such calls is several times slower.
 """
 
 from blockhaul.engine.backup_run import Run
 from blockhaul.engine.leaves import Leaf
 from blockhaul.engine.levels import Tally
-from blockhaul.engine.scan import Pieces, blocks_of
+from blockhaul.engine.scan import Pieces, blocks_in
 from blockhaul.engine.second_parents import SecondParents
-from blockhaul.repository.blobs import BlobId, Ref, hash_blob
+from blockhaul.repository.blobs import RAW, BlobId, Ref, hash_blob
 from blockhaul.repository.compression import Compressor
 from blockhaul.repository.map_reader import MapReader
 from blockhaul.repository.maps import FANOUT_BITS, SLOT_MASK, Children
-from blockhaul.repository.pack_writer import Lane
+from blockhaul.repository.pack_writer import Blob, Lane
 from blockhaul.repository.snapshots import Member
 from blockhaul.runtime.stopwatch import Stopwatch
 
@@ -45,24 +46,32 @@ class Worker:
         return [(leaf, unit.news[leaf.number]) for leaf in leaves]
 
     def _store_pieces(self, unit: "Unit", pieces: Pieces) -> None:
-        watch, claim = unit.watch, self.dedupe.run.setdefault
-        for number, block in blocks_of(self.run.repo.job, pieces, self._block_size):
-            size = len(block)
+        job, watch, key = self.run.repo.job, unit.watch, self._hash_key
+        for run, data in pieces:
+            blocks = blocks_in(job, run, data, self._block_size)
+            size = sum([len(block) for _, block in blocks])
             unit.tally.other_seconds += watch.skip()
-            block_id = hash_blob(self._hash_key, block)
+            hashed = [(number, hash_blob(key, block), block) for number, block in blocks]
             watch.lap("hash", size)
-            is_known = unit.reuse(number, block_id)
+            missing = [each for each in hashed if not unit.reuse(each[0], each[1])]
             watch.lap("dedupe", size)
-            if not is_known:
-                codec, payload = self._compressor.compress(block, unit.level)
-                watch.lap("compress", size)
-                ref, is_stored = unit.lane.add(block_id, codec, payload, claim)
-                unit.place(number, ref)
-                if is_stored:
-                    unit.note_stored(number, ref.id, size, len(payload))
-                watch.lap("seal", len(payload))
+            self._store_missing(unit, missing)
             if watch.is_due:
                 unit.report()
+
+    def _store_missing(self, unit: "Unit", blocks: list[tuple[int, BlobId, memoryview]]) -> None:
+        """A block that shrinks took long enough by itself, and is sealed at once."""
+        places: list[tuple[int, int]] = []
+        blobs: list[Blob] = []
+        for number, block_id, block in blocks:
+            codec, payload = self._compressor.compress(block, unit.level)
+            places.append((number, len(block)))
+            blobs.append((block_id, codec, payload))
+            if codec != RAW:
+                unit.seal(places, blobs)
+                places, blobs = [], []
+        if blobs:
+            unit.seal(places, blobs)
 
     def find(self, number: int, block_id: BlobId, old: Ref | None) -> Ref | None:
         dedupe = self.dedupe
@@ -126,6 +135,18 @@ class Unit(Account):
         if ref := self._worker.find(number, block_id, old):
             self.place(number, ref)
         return ref is not None
+
+    def seal(self, places: list[tuple[int, int]], blobs: list[Blob]) -> None:
+        """Store blobs that were just compressed. `places` are their numbers and plain sizes."""
+        self.watch.lap("compress", sum([size for _, size in places]))
+        added = self.lane.add_all(blobs, self._worker.dedupe.run.setdefault)
+        for (number, size), (ref, is_stored) in zip(places, added, strict=True):
+            self.place(number, ref)
+            if is_stored:
+                self.note_stored(number, ref.id, size, ref.payload_size)
+        self.watch.lap("seal", sum([len(payload) for _, _, payload in blobs]))
+        if self.watch.is_due:
+            self.report()
 
     def place(self, number: int, ref: Ref) -> None:
         self.news[number >> FANOUT_BITS][number & SLOT_MASK] = ref

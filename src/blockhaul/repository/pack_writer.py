@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -25,6 +25,11 @@ from blockhaul.runtime.buffers import BufferPool, Bytes
 from blockhaul.runtime.pool import Pool
 
 _MOST_BLOBS = 4096  # keeps tables small, and tiny blobs from waiting long to be indexed
+
+Blob = tuple[BlobId, bytes, Bytes]  # its id, codec and payload
+Claim = Callable[[BlobId, Ref], Ref]
+"""Is offered a blob's place, and returns another if some other thread came first."""
+_Sealing = tuple[AESGCM, bytes, BlobId, bytes, Bytes, memoryview]
 
 
 class OpenPack:
@@ -54,7 +59,7 @@ class OpenPack:
         return Ref(blob_id, self.id, len(self.refs), self.used, length)
 
     def append(self, ref: Ref) -> None:
-        """Its blob has been sealed into the buffer."""
+        """Its blob must be sealed into the buffer before the pack is closed."""
         self.refs.append(ref)
         self.used += ref.length
 
@@ -152,26 +157,32 @@ class Lane:
         self.waited = 0.0  # seconds without a buffer, since all were being uploaded
 
     def add(
-        self,
-        blob_id: BlobId,
-        codec: bytes,
-        payload: Bytes,
-        claim: Callable[[BlobId, Ref], Ref] | None = None,
+        self, blob_id: BlobId, codec: bytes, payload: Bytes, claim: Claim | None = None
     ) -> tuple[Ref, bool]:
-        """The blob's reference, and whether it was stored here.
+        return self.add_all([(blob_id, codec, payload)], claim)[0]
 
-        `claim` is offered the place, and returns another if some other thread came first.
+    def add_all(self, blobs: Sequence[Blob], claim: Claim | None = None) -> list[tuple[Ref, bool]]:
+        """Each blob's reference, and whether it was stored here.
+
+        All get their places first, so that little runs between the calls that seal them.
         """
-        length = len(payload) + BLOB_OVERHEAD
-        pack = self.pack_for(length)
-        ref = pack.next_ref(blob_id, length)
-        if claim and (first := claim(blob_id, ref)) is not ref:
-            return first, False
-        nonce = blob_nonce(pack.nonce_prefix, ref.ordinal)
-        out = pack.buffer[pack.used : pack.used + length]
-        seal_blob(pack.cipher, nonce, blob_id, codec, payload, out)
-        pack.append(ref)
-        return ref, True
+        added: list[tuple[Ref, bool]] = []
+        unsealed: list[_Sealing] = []
+        for blob_id, codec, payload in blobs:
+            length, pack = len(payload) + BLOB_OVERHEAD, self._pack
+            if pack is None or not pack.has_room(length):
+                _seal(unsealed)  # before their pack is closed
+                pack = self.pack_for(length)
+            ref = pack.next_ref(blob_id, length)
+            first = claim(blob_id, ref) if claim else ref
+            added.append((first, first is ref))
+            if first is ref:
+                nonce = blob_nonce(pack.nonce_prefix, ref.ordinal)
+                out = pack.buffer[pack.used : pack.used + length]
+                unsealed.append((pack.cipher, nonce, blob_id, codec, payload, out))
+                pack.append(ref)
+        _seal(unsealed)
+        return added
 
     def pack_for(self, length: int) -> OpenPack:
         """The open pack, or a new one if that has no room. An empty buffer holds any blob."""
@@ -186,3 +197,9 @@ class Lane:
         if self._pack is not None:
             pack, self._pack = self._pack, None
             self._writer.close_pack(pack)
+
+
+def _seal(unsealed: list[_Sealing]) -> None:
+    for each in unsealed:
+        seal_blob(*each)
+    unsealed.clear()

@@ -77,7 +77,7 @@ class Budget:
         limit = memory_limit()
         return wanted if limit is None else max(MIN_MEMORY, min(wanted, limit * 3 // 4))
 
-    @property
+    @cached_property
     def cores(self) -> int:
         """How many threads may compute at once."""
         return math.ceil(self.cpus)
@@ -108,7 +108,7 @@ class Budget:
         room = self._all_buffer_bytes // self.shared_by // (_PROCESS_MEMORY + _LEAST_BUFFERS)
         return max(1, min(self._job_cores, room))
 
-    @property
+    @cached_property
     def child_processes(self) -> int:
         """Those that take over a backup's hashing, compressing and sealing. May be 0."""
         count = self.processes
@@ -132,7 +132,7 @@ class Budget:
     def _buffer_bytes(self) -> int:
         return self._all_buffer_bytes // self.shared_by - self.child_processes * _PROCESS_MEMORY
 
-    @property
+    @cached_property
     def workers(self) -> int:
         """Threads that hash, compress and seal. Each has its reads ahead and an open pack."""
         return max(1, min(self._job_cores, self._buffer_bytes // _WORKER_MEMORY))
@@ -141,18 +141,18 @@ class Budget:
     def _pack_bytes(self) -> int:
         return self._buffer_bytes - self.workers * READS_AHEAD * READ_SIZE
 
-    @property
+    @cached_property
     def pack_size(self) -> int:
         """32 MiB, or less if that leaves too few packs to keep uploads going."""
         wanted = 2 * self.workers + 3
         fitting = (size for size in (32, 16, 8) if wanted * size * MIB <= self._pack_bytes)
         return next(fitting, 5) * MIB
 
-    @property
+    @cached_property
     def pack_buffers(self) -> int:
         return max(self.workers + 1, min(self._pack_bytes // self.pack_size, 256))
 
-    @property
+    @cached_property
     def fetchers(self) -> int:
         """Threads that download, each with a buffer for stored bytes and one for plain ones."""
         return max(2, min(self._pack_bytes // (2 * FETCH_SIZE), 256))

@@ -126,12 +126,14 @@ class DiskFile:
         """One byte for each page that the range touches: 0 if it is not known to be cached."""
         start = offset - offset % ALIGNMENT
         length += offset - start
-        pages = ctypes.create_string_buffer(-(-length // ALIGNMENT))
-        if self._sees_cache:
-            address = _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, self.fd, start)
-            if address != -1:
-                _libc.mincore(address, length, pages)
-                _libc.munmap(address, length)
+        count = -(-length // ALIGNMENT)
+        if not self._sees_cache:
+            return bytes(count)
+        pages = ctypes.create_string_buffer(count)
+        address = _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, self.fd, start)
+        if address != -1:
+            _libc.mincore(address, length, pages)
+            _libc.munmap(address, length)
         return pages.raw
 
     def _drop_new_pages(self, offset: int, cached: bytes) -> None:

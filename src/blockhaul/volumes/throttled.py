@@ -21,6 +21,9 @@ class ThrottledVolume(Volume):
         self.holes_are_certain = inner.holes_are_certain
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
+        if not self._is_limited():
+            self._inner.read_into(buffer, offset)
+            return
         done = 0
         while done < len(buffer):
             least = self._inner.least_read
@@ -37,8 +40,10 @@ class ThrottledVolume(Volume):
         return self._inner.data_size()
 
     def instant_reader(self, offset: int, length: int) -> Read | None:
-        is_limited = self._limits.read or self._limits.iops
-        return None if is_limited else self._inner.instant_reader(offset, length)
+        return None if self._is_limited() else self._inner.instant_reader(offset, length)
+
+    def _is_limited(self) -> bool:
+        return bool(self._limits.read or self._limits.iops)
 
     def _most_at_once(self) -> int:
         return portion(self._limits.iops, _SECONDS_AT_ONCE, 1) * OPERATION_SIZE
