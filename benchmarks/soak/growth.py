@@ -1,0 +1,76 @@
+"""Whether a process that is never killed grows.
+
+The first third of its life warms it up, and the last is held against the second. Memory goes by
+the lower quartile and the others by the least, which is about what the process keeps between jobs.
+"""
+
+import contextlib
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from benchmarks.soak.lab import Lab
+from benchmarks.soak.run import Run, SoakError
+
+LEAST_MINUTES = 15
+"""In a shorter soak, pools and caches are still filling."""
+_EVERY = 2
+
+
+class Use(NamedTuple):
+    memory: float
+    """Resident, in MiB."""
+    threads: float
+    descriptors: float
+    children: float
+
+
+def thirds(samples: list[Use]) -> list[Use]:
+    def usual(part: list[Use]) -> Use:
+        memory, *counts = zip(*part, strict=True)
+        return Use(sorted(memory)[len(memory) // 4], *map(min, counts))
+
+    count = len(samples)
+    return [usual(samples[count * each // 3 : count * (each + 1) // 3]) for each in range(3)]
+
+
+def grown(samples: list[Use]) -> Iterator[str]:
+    _, before, after = thirds(samples)
+    allowed = Use(max(3, 0.05 * before.memory), threads=2, descriptors=3, children=0)
+    for what, old, new, most in zip(Use._fields, before, after, allowed, strict=True):
+        if new - old > most:
+            yield f"{what} grew from {old:.0f} to {new:.0f}"
+
+
+class Growth:
+    def __init__(self, run: Run, lab: Lab, watched: Callable[[], dict[str, int]]) -> None:
+        """`watched` gives the ids of the processes, by name."""
+        self._run, self._lab, self._watched = run, lab, watched
+        self.samples: dict[str, list[Use]] = defaultdict(list)
+
+    def watch(self) -> None:
+        while not self._run.over.wait(_EVERY):
+            for service in list(self._lab.services.values()):
+                if service.has_died():
+                    raise SoakError(f"{service.name} ended by itself; see {service.log}")
+            for name, pid in self._watched().items():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    self.samples[name].append(_use_of(psutil.Process(pid)))
+
+    def judge(self, record: Path) -> None:
+        record.write_text(json.dumps(self.samples))
+        if self._run.seconds >= 60 * LEAST_MINUTES:
+            for name, samples in self.samples.items():
+                for what in grown(samples):
+                    self._run.fail(f"{name}: {what}; its samples are in {record}")
+
+
+def _use_of(process: psutil.Process) -> Use:
+    with process.oneshot():
+        memory = process.memory_info().rss / (1 << 20)
+        children = len(process.children(recursive=True))
+        return Use(memory, process.num_threads(), process.num_fds(), children)
