@@ -106,9 +106,3 @@ class Policy(Table, frozen=True):
     pre_command: Name | None = None
     post_command: Name | None = None
     paused: bool = False
-
-
-class PolicyFile(Table, frozen=True):
-    """`[[policy]]` tables."""
-
-    policy: tuple[Policy, ...] = ()

@@ -27,6 +27,7 @@ _IDLE_ENOUGH = 0.5  # before that, its request or the end of its reply may be on
 _SLOW_HANDSHAKE = 3.0
 _LARGEST_HEAD = 32 * KIB
 _MOST_PIPELINED = 4
+_TCP_NOTSENT_LOWAT = 25  # portable builds of Python lack the name
 _MOST_UNSENT = 256 * KIB  # in the kernel; with more, a slow download would look like a stalled one
 
 # What aiohttp would log is a client's malformed HTTP, with its headers and a traceback.
@@ -140,7 +141,7 @@ class Connections(web.Server):
     async def _connect(self, client: socket.socket, context: ssl.SSLContext | None) -> None:
         with contextlib.suppress(OSError):
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT)
+            client.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _MOST_UNSENT)
         try:
             if context:
                 await tls.accept(client, self(), context, self._timeout)

@@ -14,7 +14,7 @@ from blockhaul.cli.admin.files import read_tables, toml_lines
 from blockhaul.cli.arguments import parse
 from blockhaul.cli.flags import fleet as options
 from blockhaul.fleet import client, protocol, records
-from blockhaul.fleet.policy import CopyRule, JobLimits, KeepRules, Policy, PolicyFile, Selector
+from blockhaul.fleet.policy import CopyRule, JobLimits, KeepRules, Policy, Selector
 from blockhaul.fleet.routes import ROUTES
 from blockhaul.runtime.errors import UsageError
 
@@ -42,7 +42,7 @@ def test_each_action_is_in_the_manual():
 
 def test_the_manuals_policies_are_valid():
     files = re.findall(r"^\[\[policy\]\].*?(?=^```|^EOF)", MANUAL, re.DOTALL | re.MULTILINE)
-    assert all(msgspec.convert(tomllib.loads(text), PolicyFile).policy for text in files)
+    assert all(msgspec.convert(tomllib.loads(text)["policy"], list[Policy]) for text in files)
     assert files
 
 

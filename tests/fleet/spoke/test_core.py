@@ -340,10 +340,9 @@ def test_a_hub_that_is_slow_is_waited_for_longer_each_time():
 
 @scene
 async def test_the_inventory_is_sent_again_when_it_changes(stage):
-    async with stage.spoke():
+    async with stage.spoke(discover_every=0.01):
         await stage.running.connected()
         stage.engine.inventory["labels"] = {"new": "yes"}
-        stage.running.look_again()
         await until(lambda: len(stage.hub.inventories) == 2)
     assert stage.hub.inventories[1].labels == {"new": "yes"}
 

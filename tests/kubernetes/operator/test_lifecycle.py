@@ -34,11 +34,8 @@ def test_a_schedule_backs_up_what_changed_keeps_by_its_rules_and_restores_anywhe
     operator, tenants, cluster, minio, monkeypatch
 ):
     operator.start()
-    home, storage, nightly = (
-        tenants().connect(prune={"grace": "0"}),
-        cluster.storage,
-        {"tier": "gold"},
-    )
+    home = tenants().connect(prune={"grace": "0"})
+    storage, nightly = cluster.storage, {"tier": "gold"}
     content = random.Random(1).randbytes(16 * MIB)
     disk = home.claim("disk", content, size="16Mi", labels=nightly)
     with storage.mounted(

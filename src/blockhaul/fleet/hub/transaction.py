@@ -31,7 +31,6 @@ _FOR_SQLITE = {
     r"= ANY\(\?\)": "IN (SELECT value FROM json_each(?))",
     r"\bstrpos\(": "instr(",
     r"\bLEAST\(": "MIN(",
-    r"\bGREATEST\(": "MAX(",
     r"BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY": "INTEGER PRIMARY KEY AUTOINCREMENT",
 }
 

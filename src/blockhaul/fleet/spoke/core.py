@@ -33,7 +33,6 @@ class Spoke:
         """When the hub last answered a poll."""
         self._inventory: Inventory | None = None
         self._sending = asyncio.Lock()
-        self._look_again = asyncio.Event()
 
     async def run(self) -> None:
         """Until it is cancelled, or raises ShutOutError. The next run resumes unfinished jobs."""
@@ -51,14 +50,9 @@ class Spoke:
         """Wait until the hub has the inventory, and has answered a poll."""
         await self.jobs.hub_has_spoken.wait()
 
-    def look_again(self) -> None:
-        """Discover now, and not at the next interval."""
-        self._look_again.set()
-
     async def _keep_discovering(self) -> None:
         while True:
-            await _wait(self._look_again, self._timing.discover_every * random.uniform(0.9, 1.1))
-            self._look_again.clear()
+            await asyncio.sleep(self._timing.discover_every * random.uniform(0.9, 1.1))
             await self._discover()
 
     async def _discover(self) -> bool:
