@@ -8,6 +8,16 @@ from tests.support.ceph import PROGRAMS, run_ceph
 from tests.support.programs import require, unavailable
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except BaseException as error:
+        if cluster := item.funcargs.get("cluster"):
+            error.add_note("\n".join([*cluster.kubelet.describe_unfinished(), *cluster.csi.errors]))
+        raise
+
+
 @pytest.fixture(scope="session")
 def running_cluster(tmp_path_factory):
     from tests.support.kube.cluster import run_cluster  # slow to import

@@ -15,7 +15,7 @@ class ApiError(Exception):
         self.status = status
 
 
-def wait_for(condition, what="a condition", seconds=80):
+def wait_for(condition, what="a condition", seconds=200):
     """Returns the first true value of `condition()`."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):

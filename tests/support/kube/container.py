@@ -98,6 +98,7 @@ class Container:
         found = {
             "PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin",
             "PYTHONPATH": str(Path(blockhaul.__file__).parents[1]),
+            "PYTHONFAULTHANDLER": "1",
             "HOME": "/root",
             "AWS_EC2_METADATA_DISABLED": "true",
             "KUBERNETES_SERVICE_HOST": "127.0.0.1",

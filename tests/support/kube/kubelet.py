@@ -1,10 +1,11 @@
 """A stand-in for the kubelets of two nodes. A Job's pod is run, and any other only looks so."""
 
 import collections
-import contextlib
 import signal
 import threading
 import traceback
+
+import urllib3
 
 from tests.support.kube.api import ApiError, Controller, dig
 from tests.support.kube.container import Container, NotYetError
@@ -56,6 +57,17 @@ class Kubelet(Controller):
             run.container.send(signal.SIGKILL)
             run.thread.join(0.05)
 
+    def describe_unfinished(self):
+        """For a test that failed. It aborts their containers, which then log their stacks."""
+        for pod in self.api.list("Pod"):
+            metadata = pod["metadata"]
+            if dig(pod, "status.phase") in ("Pending", "Running"):
+                if run := self._runs.get(metadata["uid"]):
+                    run.container.send(signal.SIGABRT)
+                    run.thread.join(5)
+                yield f"{metadata['name']} on {dig(pod, 'spec.nodeName')}: {pod['status']}"
+                yield self.log(metadata["name"], metadata["namespace"])[-4000:]
+
     def __exit__(self, *_):
         super().__exit__()
         for uid in list(self._runs):
@@ -98,7 +110,7 @@ class Kubelet(Controller):
             self.most_at_once[node] = max(self.most_at_once[node], self._running[node])
         try:
             status, message = self._execute(pod, run)
-        except Exception:
+        except BaseException:  # pytest's own failures too
             status, message = 128, traceback.format_exc()
             if not run.stopped.is_set():
                 self.errors.append(message)
@@ -137,8 +149,16 @@ class Kubelet(Controller):
                 for each in pod["spec"]["containers"]
             ],
         }
-        with contextlib.suppress(ApiError):  # it was deleted by force
-            self.update("Pod", pod, status=status)
+        while not self._stopped.is_set():
+            try:
+                return self.update("Pod", pod, status=status)
+            except ApiError as error:
+                if error.status < 429:  # it was deleted by force
+                    break
+            except urllib3.exceptions.HTTPError:
+                pass
+            self._stopped.wait(0.5)  # as a kubelet does, until the API server has it
+        return None
 
 
 class _Run:
