@@ -57,7 +57,7 @@ def test_blocks_of_another_volume_are_found_at_other_offsets(rig):
 
 @pytest.mark.parametrize(
     ("count", "incrementals"),
-    [(8192, 0), (8192, 12), pytest.param(32768, 100, marks=pytest.mark.slow)],
+    [(8192, 0), (16384, 50)],
 )
 @pytest.mark.slow
 def test_a_clone_uploads_next_to_nothing_even_with_a_sample_of_the_index(

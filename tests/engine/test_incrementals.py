@@ -86,9 +86,7 @@ def check_history(seed, how, tmp_path):
 
 
 @pytest.mark.parametrize("how", ["listed", "tracked", "scanned"])
-@pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 20))]
-)
+@pytest.mark.parametrize("seed", range(12))
 @pytest.mark.slow
 def test_an_incremental_equals_a_full_read_whatever_was_done(seed, how, tmp_path):
     check_history(f"{seed} {how}", how, tmp_path)

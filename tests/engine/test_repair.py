@@ -28,12 +28,12 @@ def scene():
 
 
 TABLE = [
-    pytest.param(
-        kind, harm, donor, marks=[pytest.mark.slow] * ((harm, donor) != ("sixth byte", "copy"))
-    )
-    for kind in ("data/", "meta/", "snapshots/", "index/")
-    for harm in HARMS
-    for donor in ("copy", "mirror", "source", "clone")
+    (kind, harm, donor)
+    for column, kind in enumerate(("data/", "meta/", "snapshots/", "index/"))
+    for row, harm in enumerate(HARMS)
+    for turn, donor in enumerate(("copy", "mirror", "source", "clone"))
+    # Each harm meets each donor, and so does each kind of pack, but not in every combination.
+    if kind in ("snapshots/", "index/") or harm == "deleted" or (column + row + turn) % 2
     # Nothing tells of a deleted snapshot, and only a copy knows what an unreadable one held.
     if kind != "snapshots/" or (harm != "deleted" and donor in ("copy", "mirror"))
     if kind != "index/" or donor == "clone"

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from blockhaul import Keep, UsageError
+from tests.importers import restic_repositories
 from tests.support.programs import require
 
 BERLIN, TOKYO = ZoneInfo("Europe/Berlin"), ZoneInfo("Asia/Tokyo")
@@ -159,10 +160,12 @@ def test_any_rules_keep_their_union_and_the_newest_and_keep_it_again(
 def test_restic_keeps_the_same_snapshots_for_the_same_reasons(tmp_path):
     """But for the oldest, which restic also keeps while a rule has periods to spare."""
     require("restic")
-    settings = {"RESTIC_REPOSITORY": str(tmp_path / "repo"), "TZ": BERLIN.key}
+    restic_repositories.init(repository := tmp_path / "repo")
+    settings = {"RESTIC_REPOSITORY": str(repository), "TZ": BERLIN.key}
+    settings["RESTIC_PASSWORD"] = restic_repositories.PASSWORD
 
     def restic(*argv):
-        command = ["restic", "--no-cache", "--insecure-no-password", "--json", *argv]
+        command = ["restic", "--no-cache", "--json", *argv]
         options = {"env": os.environ | settings, "cwd": tmp_path, "timeout": 60}
         return subprocess.run(command, check=True, stdout=subprocess.PIPE, **options).stdout
 
@@ -174,7 +177,6 @@ def test_restic_keeps_the_same_snapshots_for_the_same_reasons(tmp_path):
         moments.append(moments[-1] + timedelta(seconds=rng.randrange(1, most_hours * 3600)))
     times = {moment.isoformat(): moment for moment in moments}
     (tmp_path / "file").write_text("content")
-    restic("init")
     for moment in moments:
         restic("backup", "file", "--time", f"{moment.astimezone(BERLIN):%Y-%m-%d %H:%M:%S}")
 

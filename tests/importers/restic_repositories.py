@@ -1,5 +1,7 @@
 """Repositories written by the real restic, and ways to read and alter them."""
 
+import base64
+import functools
 import hashlib
 import json
 import os
@@ -7,11 +9,15 @@ import random
 import socket
 import stat
 import subprocess
+import tempfile
 from contextlib import chdir, suppress
+from pathlib import Path
 
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 from cryptography.hazmat.primitives.poly1305 import Poly1305
 
+from blockhaul.importers.restic.encoding import Key
 from tests.support.stores import MemoryStore
 
 PASSWORD = "pässword"
@@ -22,6 +28,33 @@ def restic(repository, *arguments, cwd=None):
     environment = {"PATH": os.environ["PATH"], "RESTIC_PASSWORD": PASSWORD, "TZ": "Asia/Kathmandu"}
     command = ["restic", "--no-cache", "--quiet", "--repo", repository, *arguments]
     subprocess.run(command, cwd=cwd, env=environment, check=True, capture_output=True)
+
+
+def init(repository, version="2"):
+    """As `restic init`, but with a key that takes no time to open."""
+    for name, data in _empty_repository(version).items():
+        Path(repository, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(repository, name).write_bytes(data)
+
+
+@functools.cache
+def _empty_repository(version):
+    with tempfile.TemporaryDirectory() as folder:
+        restic(folder, "init", "--repository-version", version)
+        store = load(Path(folder))
+    [name] = store.names("keys/")
+    file = json.loads(store.objects.pop(name))
+    master = _wrapping_key(file).decrypt(base64.b64decode(file["data"]), name)
+    file |= {"N": 2, "p": 1}
+    file["data"] = base64.b64encode(seal(_wrapping_key(file), bytes(master))).decode()
+    add(store, "keys/", json.dumps(file).encode())
+    return store.objects
+
+
+def _wrapping_key(file):
+    scrypt = Scrypt(base64.b64decode(file["salt"]), 64, file["N"], file["r"], file["p"])
+    derived = scrypt.derive(PASSWORD.encode())
+    return Key(derived[:32], derived[32:48], derived[48:])
 
 
 def make_tree(root):

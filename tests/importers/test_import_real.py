@@ -28,7 +28,7 @@ def test_restic_snapshots_come_back_exactly_and_shared_content_is_read_once(
     source, old, trees = Path("source").absolute(), Path("old").absolute(), []
     real.make_tree(source)
     (source / "dump").write_bytes(dump := random.Random(1).randbytes(32 * MIB))
-    real.restic(old, "init", "--repository-version", version)
+    real.init(old, version)
     for day in (1, 2):
         options = ("--host", "box", "--tag", "a,b", "--time", f"2020-01-0{day} 05:45:00")
         real.restic(old, "backup", *options, ".", cwd=source)
@@ -55,7 +55,7 @@ def test_restic_snapshots_come_back_exactly_and_shared_content_is_read_once(
 def test_a_restic_snapshot_of_absolute_paths_may_hold_a_disk(cli, monkeypatch):
     require("restic")
     monkeypatch.setenv("BLOCKHAUL_IMPORT_PASSWORD", real.PASSWORD)
-    real.restic("old", "init")
+    real.init("old")
     real.restic("old", "backup", os.path.abspath("disk"))
     assert cli("import", "restic", "old", "--as-volume", "di*").status == 0
     assert cli("restore", "latest", "copy", "--member", "disk").status == 0
@@ -73,7 +73,7 @@ def test_a_restic_snapshot_leaves_the_targets_own_metadata_alone(cli, bare, monk
     require("restic")
     require("setfacl")
     monkeypatch.setenv("BLOCKHAUL_IMPORT_PASSWORD", real.PASSWORD)
-    real.restic("old", "init")
+    real.init("old")
     real.restic("old", "backup", "disk")
     (old,) = cli("import", "restic", "old", "--json").json["snapshots"]
     os.mkdir("out")

@@ -37,7 +37,7 @@ def made(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("restic")
     source, path = folder / "source", folder / "repository"
     real.make_tree(source)
-    real.restic(path, "init", "--repository-version", request.param)
+    real.init(path, request.param)
     options = ("--host", "box", "--tag", "a,b", "--time", "2020-01-01 05:45:00")
     real.restic(path, "backup", *options, ".", cwd=source)
     files = unlock(DirectoryStore(path), password)
@@ -114,14 +114,14 @@ def test_trees_may_straddle_or_exceed_a_cached_range(made, store, monkeypatch):
 
 
 @slow
-def test_every_key_is_tried(made, tmp_path):
+def test_every_key_is_tried(tmp_path):
+    """The second is as restic makes it, with its own costs."""
+    require("restic")
+    real.init(path := tmp_path / "repository")
     other = tmp_path / "password"
     other.write_text("second")
-    old = set((made.path / "keys").iterdir())
-    real.restic(made.path, "key", "add", "--new-password-file", other)
-    store = real.load(made.path)
-    for path in set((made.path / "keys").iterdir()) - old:
-        path.unlink()
+    real.restic(path, "key", "add", "--new-password-file", other)
+    store = real.load(path)
     store.put("keys/" + "0" * 64, b"rubbish")
     assert open_restic(store, password).id == open_restic(store, lambda: "second").id
     with pytest.raises(WrongSecretError, match="keys/0000"):

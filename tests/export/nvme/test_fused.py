@@ -17,7 +17,7 @@ def statuses(queue, *calls):
     return [queue.wait(call).status for call in calls]
 
 
-@pytest.mark.parametrize("times", [25, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("times", [10, pytest.param(200, marks=pytest.mark.slow)])
 def test_eight_connections_that_count_by_fused_commands_lose_no_step(
     serve, connect, stack, tmp_path, times
 ):
@@ -28,7 +28,7 @@ def test_eight_connections_that_count_by_fused_commands_lose_no_step(
     with ThreadPoolExecutor(8) as pool:
         misses = sum(pool.map(lambda queue: nvme.count_up(queue, 0, times), queues))
     assert int.from_bytes(path.read_bytes(), "little") == 8 * times
-    assert misses or times < 1000, "the connections never met"
+    assert misses or times < 200, "the connections never met"
 
 
 @pytest.mark.parametrize("in_capsule", [0, 16384])

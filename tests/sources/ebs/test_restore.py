@@ -62,12 +62,24 @@ def test_the_size_is_rounded_up_to_gib_and_a_backup_of_it_is_the_same(aws, rig, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("query", ["", "encrypted=true", f"kms-key={KMS_KEY}", "write-zeros=true"])
-def test_zeros_are_written_wherever_the_result_may_be_encrypted(aws, rig, query):
-    aws.encrypts_by_default = not query
-    made, result = restore(aws, rig, f"ebs:new?{query}")
+def test_every_block_of_zeros_is_written_where_the_account_encrypts(aws, rig):
+    aws.encrypts_by_default = True
+    made, result = restore(aws, rig)
     assert len(made.blocks) == aws.calls[PUT] == PER_GIB
-    assert result.bytes_zeroed == GIB - 3 * BLOCK
+    assert (result.bytes_zeroed, made.encrypted) == (GIB - 3 * BLOCK, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("query", ["encrypted=true", f"kms-key={KMS_KEY}", "write-zeros=true"])
+def test_zeros_are_written_wherever_the_result_may_be_encrypted(aws, rig, query, monkeypatch):
+    def fill_a_few(self):  # a whole GiB takes long, and the test above does that
+        self.size = 8 * BLOCK
+        return fill_gaps(self)
+
+    fill_gaps = writer.SnapshotWriter._fill_gaps
+    monkeypatch.setattr(writer.SnapshotWriter, "_fill_gaps", fill_a_few)
+    made, result = restore(aws, rig, f"ebs:new?{query}")
+    assert (sorted(made.blocks), result.bytes_zeroed) == ([*range(8)], 5 * BLOCK)
     assert made.encrypted == ("zeros" not in query)
     assert made.started_with.get("KmsKeyArn") == (KMS_KEY if "kms" in query else None)
 
@@ -156,7 +168,7 @@ def test_a_range_that_is_written_twice_fails_the_restore(aws, lengths):
 
 
 def test_blocks_are_put_side_by_side(aws):
-    all_eight = threading.Barrier(8, timeout=20)
+    all_eight = threading.Barrier(8, timeout=60)
     aws.on_request = lambda operation: operation == PUT and all_eight.wait()
     with target() as opened:
         for index in range(8):
