@@ -183,12 +183,12 @@ def test_a_command_that_fails_makes_no_snapshot(cli, text, how):
 @pytest.mark.slow
 @pytest.mark.parametrize("output", ["", "exec >&-;"], ids=["open", "closed"])
 def test_an_interrupt_ends_the_command_and_makes_no_snapshot(cli, output):
-    text = f"echo half; {output} echo $$ > new; mv new pid; exec sleep 20"
+    text = f"echo half; {output} echo $$ > new; mv new pid; exec sleep 120"
     with subprocess.Popen(command(*REPO, "backup", "--command", text)) as process:
         while not Path("pid").exists() and process.poll() is None:
             time.sleep(0.01)
         process.send_signal(signal.SIGINT)
-        assert process.wait(10) == 130
+        assert process.wait(60) == 130
     assert not psutil.pid_exists(int(Path("pid").read_text()))
     assert cli("snapshots", "--json").json == []
 

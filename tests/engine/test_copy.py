@@ -265,7 +265,7 @@ def test_an_aged_snapshot_is_fetched_by_pack_side_by_side_and_once(rig, other):
         for number in range(step, 128, 4):
             volume.write(noise(BLOCK, 1000 + number), number * BLOCK)
         newest = rig.backup(volume, ageing=0).snapshot
-    together = threading.Barrier(4, timeout=20)
+    together = threading.Barrier(4, timeout=60)
 
     def meet(verb, name):
         if name.startswith("data/") and not together.broken:

@@ -136,19 +136,23 @@ def test_uploads_that_take_all_of_the_cpu_are_not_blamed_on_the_store(cpus, bott
     assert verdict.rates["cpu"] == pytest.approx(cpus / (cpus / 50 + 0.49 / 10))
 
 
+@pytest.fixture
+def no_waiting(monkeypatch):
+    monkeypatch.setattr(Job, "pace", lambda *_: None)
+    monkeypatch.setattr(Job, "next_portion", lambda job, resource, most, *_: most)
+
+
 @pytest.mark.parametrize(
     ("limits", "rate"),
     [({"read": 4096}, 4096), ({"iops": 1}, 256 << 10), ({"read": 100_000, "iops": 1}, 8192)],
 )
-def test_no_more_is_read_than_the_limits_allow_in_the_time(limits, rate, monkeypatch):
-    monkeypatch.setattr(Job, "pace", lambda *_: None)
+def test_no_more_is_read_than_the_limits_allow_in_the_time(limits, rate, no_waiting):
     job = Job(Budget(cpus=2, limits=Limits(**limits)))
-    report, _ = measure_source(job, PlainSource(SparseVolume.of(noise(4 << 20))), BLOCK, 3)
-    assert (report.bytes_read, report.read_rate) == (3 * rate, rate)
+    report, _ = measure_source(job, PlainSource(SparseVolume.numbered(4096)), BLOCK, 15)
+    assert (report.bytes_read, report.read_rate) == (15 * rate, rate)
 
 
-def test_no_more_is_moved_than_the_limits_allow_in_the_time(rig, monkeypatch):
-    monkeypatch.setattr(Job, "pace", lambda *_: None)
+def test_no_more_is_moved_than_the_limits_allow_in_the_time(rig, no_waiting):
     rig.backup(SparseVolume.of(noise(16 * BLOCK)))
     job = Job(Budget(limits=Limits(upload=1024, download=2048)))
     found = store_part.measure_store(rig.inside().for_job(job), 3)

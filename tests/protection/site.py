@@ -109,10 +109,17 @@ class Site:
         )
 
     def let_lapse(self, names):
-        for name in names:
-            until = int(time.time()) + 3  # a date in the past is refused
-            self.set_lock(name, until)
+        until = max(map(self._lock_briefly, names))
         time.sleep(max(0, until + 0.1 - time.time()))
+
+    def _lock_briefly(self, name):
+        while True:
+            try:
+                self.set_lock(name, until := int(time.time()) + 2)
+                return until
+            except self.s3.exceptions.ClientError:
+                if time.time() < until:  # or else the date had passed by the time it arrived
+                    raise
 
 
 def moment():

@@ -5,6 +5,7 @@ import time
 from datetime import datetime
 from email.utils import formatdate
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -243,11 +244,13 @@ def test_snapshots_shows_until_when_each_is_protected(site, days_pass):
     assert [each["protected_until"] for each in site.ok("snapshots", "--forgotten")] == [None]
 
 
-def test_snapshots_says_when_protection_has_lapsed(make_site):
+def test_snapshots_says_when_protection_has_lapsed(make_site, monkeypatch):
     site = make_site(lock=True)
-    site.init("2s")
+    site.init("1d")
     site.backup()
-    time.sleep(2)
+    assert "lapsed" not in site.run("snapshots").out
+    later = SimpleNamespace(time=lambda: time.time() + 3 * DAY)
+    monkeypatch.setattr("blockhaul.cli.commands.snapshots.time", later)
     assert site.run("snapshots").out.endswith(" (lapsed)\n")
 
 

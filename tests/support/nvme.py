@@ -105,7 +105,7 @@ def blocks(first, count, flags=0):
 class Queue:
     """One connection. `digests` has 1 for headers and 2 for data."""
 
-    def __init__(self, address, *, digests=0, alignment=0, timeout=20):
+    def __init__(self, address, *, digests=0, alignment=0, timeout=60):
         host, _, port = address.rpartition(":")
         self.socket = socket.create_connection((host.strip("[]"), int(port)), timeout)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

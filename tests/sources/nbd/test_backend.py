@@ -72,8 +72,8 @@ def test_a_server_that_dies_or_stalls_makes_no_snapshot(site, servers):
 
 
 def test_a_connection_with_nothing_to_wait_for_does_not_time_out(servers):
-    with connect(servers.nbdkit("data", "7"), label="x", timeout=1) as volume:
-        time.sleep(1.5)
+    with connect(servers.nbdkit("data", "7"), label="x", timeout=3) as volume:
+        time.sleep(3.5)
         assert read(volume, 0, 1) == b"\7"
 
 

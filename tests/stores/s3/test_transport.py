@@ -148,12 +148,12 @@ def test_an_upload_may_take_longer_than_the_time_out_while_it_moves(connect, pro
         proxy.connections[-1].setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 64 * KIB)
         for _ in range(request.size // (32 * KIB)):
             request.stream.read(32 * KIB)
-            time.sleep(0.02)
+            time.sleep(0.07)
         request.body = b""
         return Reply(200, {name: request.headers[name] for name in ["x-amz-checksum-crc32"]})
 
     proxy.hook = read_slowly
-    connect(timeout=0.6).put("a", bytes(2 * MIB))
+    connect(timeout=2).put("a", bytes(2 * MIB))
 
 
 def slowly(piece, count):
@@ -165,9 +165,10 @@ def slowly(piece, count):
     return lambda request: Reply(200, {"content-length": str(len(piece) * count)}, pieces())
 
 
+@pytest.mark.slow
 def test_a_download_may_take_longer_than_the_time_out_while_it_moves(connect, proxy):
-    proxy.hook = slowly(bytes(KIB), 40)
-    assert connect(timeout=0.5).get("a") == bytes(40 * KIB)
+    proxy.hook = slowly(bytes(KIB), 125)
+    assert connect(timeout=2).get("a") == bytes(125 * KIB)
 
 
 @pytest.mark.slow
