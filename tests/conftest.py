@@ -1,24 +1,62 @@
+import gc
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
-from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.sources.contract")
 pytest_plugins = ["tests.support.guest", "tests.support.minio", "tests.support.moto"]
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    if config.pluginmanager.has_plugin("hypothesispytest"):  # the guest is spared its import
+        from hypothesis import HealthCheck, settings
+
+        untimed = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
+        settings.register_profile("seeded", derandomize=True, database=None, **untimed)
+        settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Or else Python's collector stalls a test for most of a second, to walk all the others."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item, nextitem):
+    """A group's servers end with it. Idle, they would slow all the tests that follow."""
+    is_grouping = item.config.getoption("loadgroup", False)  # only then is a group run in one go
+    if is_grouping and nextitem and _group(item) and _group(item) != _group(nextitem):
+        return item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+    return None
+
+
+def _group(item):
+    return {mark.args for mark in item.iter_markers("xdist_group")}
+
+
+@pytest.fixture(scope="session")
+def homes(tmp_path_factory):
+    return tmp_path_factory.mktemp("homes")
 
 
 @pytest.fixture(autouse=True)
-def isolated_environment(monkeypatch, tmp_path_factory):
+def isolated_environment(monkeypatch, homes):
     """No test sees the user's repositories, AWS settings, Ceph cluster, libvirt or proxies."""
     for name in list(os.environ):
         if name.startswith(("AWS_", "BLOCKHAUL_", "CEPH_", "LIBVIRT_")) or name.lower().endswith(
             "_proxy"
         ):
             monkeypatch.delenv(name)
-    home = tmp_path_factory.mktemp("home")
+    home = Path(tempfile.mkdtemp(dir=homes))
     monkeypatch.setenv("XDG_DATA_HOME", str(home / "data"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
     monkeypatch.setenv("AWS_CONFIG_FILE", str(home / "aws-config"))

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from xml.sax.saxutils import escape, quoteattr
@@ -16,6 +17,7 @@ from tests.support.programs import require, unavailable
 from tests.support.qemu import traces, until
 
 _NOBODY = 65534
+_REAPER = Path(__file__).with_name("reaper.py")
 
 
 class Libvirtd:
@@ -47,7 +49,7 @@ class Libvirtd:
         if os.geteuid() == 0 and subprocess.run([*disguise, "true"]).returncode:
             unavailable("root cannot make a user namespace here")
         with (self.root / "log").open("a") as log:
-            argv = [*(disguise if os.geteuid() == 0 else ()), "libvirtd"]
+            argv = [sys.executable, "-I", _REAPER, *disguise * (os.geteuid() == 0), "libvirtd"]
             self.process = subprocess.Popen(argv, env=environment, stdout=log, stderr=log)
         until(answers)
 

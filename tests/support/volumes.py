@@ -8,6 +8,7 @@ from blockhaul import Capture, CapturedVolume, Extent, Source, UntrackedError, W
 from blockhaul.runtime.buffers import fill_zeros
 
 PAGE = 16 << 10
+_RUNS_OF_ZEROS = [bytes(PAGE >> shift) for shift in (0, 2, 4, 6)]
 
 
 def noise(size, seed=0):
@@ -96,15 +97,24 @@ class SparseVolume(WritableVolume):
 
     def _patch(self, number, start, data):
         with self._lock:
-            page = bytearray(self.pages.get(number, b"").ljust(PAGE, b"\0"))
-            page[start : start + len(data)] = data
-            self.pages[number] = bytes(page).rstrip(b"\0")
+            if len(data) < PAGE:
+                old = self.pages.get(number, b"")
+                data = old[:start].ljust(start, b"\0") + data + old[start + len(data) :]
+            self.pages[number] = _without_trailing_zeros(bytes(data))
 
     def _written(self, offset, length):
         wanted = range(offset // PAGE, -(-(offset + length) // PAGE) if length else 0)
         if len(wanted) < len(self.pages):
             return [number for number in wanted if number in self.pages]
         return sorted(number for number in list(self.pages) if number in wanted)
+
+
+def _without_trailing_zeros(page):
+    end = len(page)
+    for zeros in _RUNS_OF_ZEROS:  # `rstrip` alone goes byte by byte
+        while page.endswith(zeros, 0, end):
+            end -= len(zeros)
+    return page[:end].rstrip(b"\0")
 
 
 def _pieces(offset, length):
