@@ -52,9 +52,9 @@ def homes(tmp_path_factory):
 def isolated_environment(monkeypatch, homes):
     """No test sees the user's repositories, AWS settings, Ceph cluster, libvirt or proxies."""
     for name in list(os.environ):
-        if name.startswith(("AWS_", "BLOCKHAUL_", "CEPH_", "LIBVIRT_")) or name.lower().endswith(
-            "_proxy"
-        ):
+        if name.startswith(
+            ("AWS_", "BLOCKHAUL_", "CEPH_", "LIBVIRT_", "OS_", "PG", "HELM_")
+        ) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     home = Path(tempfile.mkdtemp(dir=homes))
     monkeypatch.setenv("XDG_DATA_HOME", str(home / "data"))

@@ -116,8 +116,7 @@ def test_a_config_that_was_hit_says_when(minio, tmp_path, monkeypatch, harm, pre
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("in_the_past", [False, True])
-def test_a_search_passes_over_packs(minio, tmp_path, monkeypatch, in_the_past):
+def test_a_search_passes_over_packs(minio, tmp_path, monkeypatch):
     bucket = Bucket(minio, monkeypatch, tmp_path)
     for number in range(0, 256, 4):
         key = f"site-a/data/{number:02x}/{number:02x}{'0' * 62}.0"
@@ -131,11 +130,12 @@ def test_a_search_passes_over_packs(minio, tmp_path, monkeypatch, in_the_past):
         status, body = minio.request("GET", path)
         return Reply(status, {}, body)
 
-    with S3Proxy(minio.endpoint, in_pages_of_five) as proxy:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
-        found = find_repositories(f"s3://{bucket.name}", as_of=moment() if in_the_past else None)
-    assert found == [bucket.location, *others]
-    assert 3 < len(proxy.requests) < 64 / 5
+    for as_of in None, moment():
+        with S3Proxy(minio.endpoint, in_pages_of_five) as proxy:
+            monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+            found = find_repositories(f"s3://{bucket.name}", as_of=as_of)
+        assert found == [bucket.location, *others]
+        assert 3 < len(proxy.requests) < 64 / 5
 
 
 def test_repositories_are_found_in_a_directory_with_no_secret(tmp_path, capsys):
