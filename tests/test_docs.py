@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.manual.pages import PAGES, ROOT, prose
+from tests.manual.pages import DOCS, PAGES, ROOT, prose
 
 SOURCES = (".py", ".yaml", ".yml", ".toml", ".service")
 EXAMPLES = [
@@ -37,6 +37,16 @@ def test_links_within_the_project_lead_somewhere(page):
 
     links = re.findall(r"\]\((?!https:)([^)]*)\)", prose(page))
     assert [link for link in links if not leads_somewhere(*link.partition("#"))] == []
+
+
+def test_the_manual_names_only_options_that_exist():
+    """cli.md is held to the parser by tests/compatibility."""
+    ours = set(re.findall(r"--[a-z-]+", (DOCS / "cli.md").read_text()))
+    of_others = {"--set-string", "--container", "--incremental", "--force", "--image-feature"}
+    of_others |= {"--preallocation", "--nbd-server", "--checkpoints-metadata"}
+    pages = [page for page in DOCS.rglob("*.md") if page.name != "performance.md"]
+    named = {name for page in pages for name in re.findall(r"`(--[a-z-]+)", prose(page))}
+    assert named - ours <= of_others
 
 
 def test_the_pages_that_the_source_names_exist():

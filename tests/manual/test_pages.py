@@ -14,8 +14,8 @@ from tests.manual.pages import DOCS, GUIDES, PAGES, ROOT, blocks, prose
 from tests.manual.reader import following
 
 PARSERS = {"blockhaul": parse, "blockhaul-cinder": cinder.parser().parse_intermixed_args}
-# A sentence may name a command without all that it needs.
-INCOMPLETE = r"are required|expected one argument|give a SOURCE|give either|give a command"
+# A sentence may name a command without all that it needs, or with a placeholder.
+INCOMPLETE = r"are required|expected one argument|give a SOURCE|give either|give a command|'[A-Z]+'"
 
 
 def commands_in(script):

@@ -10,7 +10,7 @@ from tests.manual.pages import ROOT
 from tests.manual.reader import following, on_s3, recover
 from tests.support.volumes import noise
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kubernetes")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kubernetes"), pytest.mark.timeout(900)]
 
 
 def test_the_guide(operator, cluster, minio, tmp_path, monkeypatch):

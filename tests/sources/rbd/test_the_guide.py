@@ -1,5 +1,7 @@
 """docs/guides/ceph.md, as written."""
 
+import re
+
 import pytest
 
 from tests.manual.reader import following
@@ -28,7 +30,7 @@ def test_the_guide(ceph, s3_location, tmp_path, monkeypatch):
         reader.run("Set up", "Back up")
         ceph.call("vms/web", "write", b"changed", 2 * MIB)
         expected = content("web")
-        assert "warning" not in (printed := reader.run("Back up the pool"))
+        assert re.search(r"tracking +used", printed := reader.run("Back up the pool"))
         assert "rbd:vms/db" in printed
         ceph.call("vms/web", "write", b"ruined", 3 * MIB)
         reader.run("Restore", "Roll back", "Stop backing it up")
