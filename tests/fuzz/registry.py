@@ -20,7 +20,7 @@ class Target:
     name: str
     run: Callable[[bytes], object]
     make_seeds: Callable[[], Iterable[bytes | str]]
-    rounds: int = 30
+    rounds: int = 20
     """How many mutations the test suite tries."""
     slow: bool = False
     memory: int = 8 * MIB

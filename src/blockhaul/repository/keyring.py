@@ -54,7 +54,10 @@ class Keyring(msgspec.Struct, frozen=True):
             return pack, self._meta_key(pack)
         ephemeral = X25519PrivateKey.generate()
         pack = PackId(ephemeral.public_key().public_bytes_raw())
-        shared = ephemeral.exchange(X25519PublicKey.from_public_bytes(self.data_public))
+        try:
+            shared = ephemeral.exchange(X25519PublicKey.from_public_bytes(self.data_public))
+        except ValueError:
+            raise DamageError("this key's public half is not valid; use another key") from None
         return pack, self._data_key(pack, shared)
 
     def pack_cipher(self, area: str, pack: PackId) -> AESGCM:

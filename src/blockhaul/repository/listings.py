@@ -46,7 +46,7 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
     mtime: int
     size: _Size
     target: bytes
-    device: int
+    device: Annotated[int, msgspec.Meta(ge=0)]
     xattrs: dict[bytes, bytes]
     link: bytes | None
     chunks: tuple[Chunk, ...] = ()

@@ -42,8 +42,8 @@ class PlannedPack(msgspec.Struct, frozen=True, array_like=True, gc=False):
         is_ascending = self.generations == sorted(set(self.generations))
         if not (is_ascending and 0 < len(self.generations) == len(self.sizes)):
             raise ValueError("a pack's generations are not in order, each with a size")
-        if self.area not in (DATA, META):
-            raise ValueError("a pack is neither data nor metadata")
+        if self.area not in (DATA, META) or min(self.generations + self.sizes) < 0:
+            raise ValueError("a pack has an impossible name or size")
 
 
 class Plan(msgspec.Struct, frozen=True):

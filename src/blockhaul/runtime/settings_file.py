@@ -85,9 +85,21 @@ def read_toml(
     except UnicodeDecodeError:
         raise UsageError(f"{label} is not UTF-8 text; save it as that") from None
     except (ValueError, RecursionError) as error:
-        raise UsageError(
-            f'{label} is not valid TOML: {error}; text and sizes need quotes, as in size = "1G"'
-        ) from None
+        step = (
+            _stray_character(content, str(error)) or 'text and sizes need quotes, as in size = "1G"'
+        )
+        raise UsageError(f"{label} is not valid TOML: {error}; {step}") from None
+
+
+def _stray_character(content: bytes, problem: str) -> str | None:
+    """A no-break space, a curly quote or a lone CR looks right in an editor."""
+    if place := re.search(r"at line (\d+), column (\d+)", problem):
+        line = content.decode("utf-8-sig").replace("\r\n", "\n").split("\n")[int(place[1]) - 1]
+        if (found := line[int(place[2]) - 1 :][:1]) == "\r":
+            return "its lines end in CR alone, so save it with LF or CRLF"
+        if not found.isascii():
+            return f"U+{ord(found):04X} is there, so type a plain space or quote, or quote the text"
+    return None
 
 
 def shaped(table: object, shape: type[_Shape], place: str = "") -> _Shape:

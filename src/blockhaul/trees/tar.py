@@ -56,10 +56,14 @@ def _header(entry: Described, first_name: bytes | None) -> bytes:
     info.linkname = text(first_name or entry.target)
     info.size = 0 if first_name else entry.size
     info.mode, info.uid, info.gid = stat.S_IMODE(entry.mode), entry.uid, entry.gid
-    info.devmajor, info.devminor = os.major(entry.device), os.minor(entry.device)
     seconds, nanoseconds = divmod(abs(entry.mtime), 10**9)
     info.mtime = entry.mtime // 10**9
     headers = {"mtime": f"{'-' * (entry.mtime < 0)}{seconds}.{nanoseconds:09}"}
+    for field, number in ("devmajor", os.major(entry.device)), ("devminor", os.minor(entry.device)):
+        if 0 <= number < 8**7:
+            setattr(info, field, number)
+        else:  # imported from a system with wider numbers than Linux's, or than tar's field
+            headers[f"SCHILY.{field}"] = str(number)
     for name, value in entry.xattrs.items():
         escaped = text(name).replace("%", "%25").replace("=", "%3D")
         headers[f"SCHILY.xattr.{escaped}"] = text(value)

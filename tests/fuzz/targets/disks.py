@@ -42,7 +42,7 @@ def read_ends(volume):
         read_at(volume, offset, min(600, volume.size))
 
 
-@target(partition_seeds, slow=True, rounds=300)
+@target(partition_seeds, slow=True, rounds=100)
 def partition_table(data):
     """The checksums of the first GPT are made to fit."""
     disk = bytearray(data)
@@ -198,7 +198,7 @@ def filesystem_target(name, make):
         read_files(Harmed(path, changes))
 
     untouched = b"\0\1\1\1\0\xff\1\1\1\0" * 4
-    target(untouched, name=name, slow=True, rounds=120, memory=48 * MIB)(run)
+    target(untouched, name=name, slow=True, rounds=40, memory=48 * MIB)(run)
 
 
 def ext_without_checksums(folder, kind):

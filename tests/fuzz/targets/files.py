@@ -164,7 +164,7 @@ def prices(data):
         table.thawing(name, "bulk", 1, MIB, 1)
 
 
-@target(EXCLUDES, rounds=40)
+@target(EXCLUDES, slow=True)
 def excludes(data):
     rules = Excludes(_lines_of(str(saved(data))))
     for path in b"var/a/b/cache", b"keep1.tmp", b"a" * 200 + b"/\xff" * 30:

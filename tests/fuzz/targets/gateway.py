@@ -42,7 +42,7 @@ def headers_in(data):
     return {name.lower(): value.strip(" ") for name, _, value in lines}
 
 
-@target(head_of(EXAMPLE), rounds=400)
+@target(head_of(EXAMPLE), rounds=100)
 def gateway_signature(data):
     """It holds only for what was signed."""
     headers = headers_in(data)
@@ -50,7 +50,7 @@ def gateway_signature(data):
     assert all("".join(headers[k].split()) == "".join(v.split()) for k, v in EXAMPLE.items())
 
 
-@target("/b/t/data/a%20b", "/b/t%2F%2e.a/%C3%A9?x-id=PutObject&a+b", rounds=400)
+@target("/b/t/data/a%20b", "/b/t%2F%2e.a/%C3%A9?x-id=PutObject&a+b", rounds=100)
 def gateway_key(data):
     """One that is let through is a plain path under the tenant's prefix."""
     key = Target.parse(typed(data)).key

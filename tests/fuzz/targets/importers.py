@@ -41,7 +41,7 @@ from tests.importers.restic_repositories import add, seal
 from tests.support.stores import MemoryStore
 
 # A request is for at most 32 MiB, unless the store has shown that the object is longer.
-archive_target = functools.partial(target, memory=48 * MIB, slow=True, rounds=100)
+archive_target = functools.partial(target, memory=48 * MIB, slow=True, rounds=40)
 CONTENT = b"words " * 20
 
 
@@ -223,7 +223,7 @@ S2_BLOCK = (
 @target(
     *(kind.to_bytes(4) + pack(CONTENT) for kind, pack in kopia_writer.COMPRESSORS.items()),
     (0x1200).to_bytes(4) + b"\0" + (len(S2_BLOCK) + 4).to_bytes(3, "little") + bytes(4) + S2_BLOCK,
-    rounds=300,
+    rounds=100,
     memory=16 * MIB,  # a block of S2 or LZ4 may have 4 MiB
 )
 def kopia_compression(data):

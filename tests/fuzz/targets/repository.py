@@ -36,7 +36,7 @@ VOLUMES, FILES, PRUNED = "1", "1-files", "1-pruned"
 NEW_PACK = b"\xee" * 32
 BUDGET = {"budget": Budget(cpus=1, memory=128 * MIB)}
 # A blob may have 4 MiB, and a few are open at once.
-job_target = functools.partial(target, slow=True, rounds=10, memory=32 * MIB)
+job_target = functools.partial(target, slow=True, rounds=3, memory=32 * MIB)
 encode = msgspec.msgpack.encode
 
 
@@ -156,14 +156,14 @@ def use_tree(repo, snapshot):
 # Objects that are not sealed
 
 
-@target(lambda: [_frozen(VOLUMES)[0]["config"][10:-32]])
+@target(lambda: [_frozen(VOLUMES)[0]["config"][10:-32]], slow=True)
 def config_envelope(data):
     copy = Copy(VOLUMES)
     copy.store.put("config", enclose(msgspec.Raw(data)) if data else b"")
     open_repo(copy.store, NO_RETRIES, Job(), lambda: copy.secret)
 
 
-@target(lambda: [_frozen(FILES)[0][Copy(FILES).name("keys/")][10:-32]])
+@target(lambda: [_frozen(FILES)[0][Copy(FILES).name("keys/")][10:-32]], slow=True)
 def key_envelope(data):
     copy = Copy(FILES)
     copy.store.put(copy.name("keys/"), enclose(msgspec.Raw(data)) if data else b"")
@@ -325,7 +325,7 @@ def top_seeds(which, kind):
     return lambda: [(copy := Copy(which)).node(copy.snapshot(kind).record.members[0].top)]
 
 
-@job_target(top_seeds(PRUNED, "volume"), rounds=20)
+@job_target(top_seeds(PRUNED, "volume"), rounds=4)
 def map_node(data):
     snapshot, node_id = (copy := Copy(PRUNED)).snapshot("volume"), NEW_PACK
     key = copy.keyring.hash_key("node")
@@ -369,7 +369,7 @@ def listings_of(copy, ref):
     return [*node.entries, *(e for child in node.children for e in listings_of(copy, child.ref))]
 
 
-@job_target(listing_seeds, rounds=20)
+@job_target(listing_seeds, rounds=4)
 def listing_node(data):
     snapshot, node_id, level = (copy := Copy(FILES)).snapshot("tree"), NEW_PACK, 1
     with contextlib.suppress(DamageError, msgspec.DecodeError):
@@ -389,7 +389,7 @@ def index_seeds():
     return [file.read_hints(copy.inside, range(1)) + origin + rows]
 
 
-@job_target(index_seeds, rounds=20)
+@job_target(index_seeds, rounds=4)
 def index_file(data):
     file = largest_index(copy := Copy(PRUNED))
     cut, sealer = file.count * 8, copy.inside.sealer

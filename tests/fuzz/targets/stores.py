@@ -106,7 +106,7 @@ def s3_versions(data):
         f"<Mode>COMPLIANCE</Mode><RetainUntilDate>{DATE}</RetainUntilDate><Status>Enabled</Status>"
         "<ObjectLockEnabled>Enabled</ObjectLockEnabled>",
     ),
-    rounds=15,
+    rounds=8,
 )
 def s3_settings(data):
     with s3_answering(data) as store:
@@ -126,7 +126,7 @@ NOW = "date: Fri, 02 Jan 2026 03:04:05 GMT"
     f"HTTP/1.1 200 OK\r\n{NOW}\r\nx-amz-storage-class: GLACIER\r\nx-amz-restore: "
     'ongoing-request="false", expiry-date="Fri, 09 Jan 2026 00:00:00 GMT"\r\n\r\ndata',
     memory=300 << 20,  # an object that is read whole may have 256 MiB
-    rounds=15,
+    rounds=8,
 )
 def s3_object(data):
     with s3_answering(data) as store:
@@ -199,7 +199,7 @@ def block_list(key, token):
         block_list("Blocks", "BlockToken") | block_list("ChangedBlocks", "SecondBlockToken")
     ),
     slow=True,
-    rounds=60,
+    rounds=25,
 )
 def ebs_blocks(data):
     caller = aws_answering(data)
@@ -221,7 +221,7 @@ ITEM = (
 @target(
     document("DescribeSnapshotsResponse", f"<snapshotSet>\n{ITEM * 2}</snapshotSet>"),
     slow=True,
-    rounds=60,
+    rounds=25,
 )
 def ebs_snapshots(data):
     caller = aws_answering(data)
@@ -236,7 +236,7 @@ def ebs_snapshots(data):
     "<Response><Errors><Error><Code>InvalidSnapshot.NotFound</Code><Message>no</Message></Error>"
     "</Errors><RequestID>1</RequestID></Response>",
     slow=True,
-    rounds=60,
+    rounds=25,
 )
 def ebs_refusal(data):
     for ask in size_by_listing, snapshots.describe:

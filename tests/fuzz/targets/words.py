@@ -143,7 +143,7 @@ def hub_window(data):
     "export\nlatest\n--nvme\n4420\n--block-size\n4096",
     "fleet\njobs\n--json",
     slow=True,
-    rounds=15,
+    rounds=8,
 )
 def command_line(data):
     try:

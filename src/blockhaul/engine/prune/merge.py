@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from blockhaul.repository.blobs import MAX_PACK_BLOBS
 from blockhaul.repository.index_files import ROW_PLACE, IndexFile, IndexWriter, list_index
 from blockhaul.repository.keyring import PackId
 from blockhaul.repository.repo import Repo
@@ -38,7 +39,7 @@ def merge_index(repo: Repo, number: int, live: Mapping[PackId, int]) -> None:
             kept = []
             for position, (pack, ordinal) in enumerate(ROW_PLACE.iter_unpack(rows)):
                 bits = unwanted.get(pack, 0)
-                if not bits >> ordinal & 1:
+                if ordinal < MAX_PACK_BLOBS and not bits >> ordinal & 1:
                     unwanted[pack] = bits | 1 << ordinal
                     kept.append(rows[position * size : (position + 1) * size])
             try:

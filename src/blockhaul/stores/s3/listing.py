@@ -10,7 +10,7 @@ from blockhaul.runtime.buffers import MIB
 from blockhaul.runtime.errors import StoreError, TransientStoreError
 from blockhaul.stores.base import ObjectInfo, Page
 from blockhaul.stores.s3.client import Client
-from blockhaul.stores.s3.refusals import fields_of, parse_xml, unix_time
+from blockhaul.stores.s3.refusals import byte_count, fields_of, parse_xml, unix_time
 
 LARGEST_REPLY = 8 * MIB  # a thousand of the longest keys take less than half
 MOST_EMPTY_PAGES = 1000  # in a row; S3 sends some while it passes over delete markers
@@ -79,7 +79,7 @@ def _parse(body: bytes) -> _Reply:
     objects = [
         ObjectInfo(
             decode(entry["Key"]),
-            int(entry["Size"]),
+            byte_count(entry["Size"]),
             unix_time(datetime.fromisoformat(entry["LastModified"])),
         )
         for entry in map(fields_of, result.iterfind("{*}Contents"))

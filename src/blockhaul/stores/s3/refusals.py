@@ -75,6 +75,12 @@ def fields_of(element: ElementTree.Element) -> dict[str, str]:
     return {child.tag.rpartition("}")[2]: child.text or "" for child in element}
 
 
+def byte_count(text: str) -> int:
+    if not 0 <= (count := int(text)) < 1 << 63:
+        raise ValueError("no object has that size")
+    return count
+
+
 def unix_time(moment: datetime) -> float:
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 

@@ -13,7 +13,7 @@ from blockhaul.runtime.errors import StoreError, TransientStoreError
 from blockhaul.stores.base import History, HistoryPage, Version
 from blockhaul.stores.s3.client import Client
 from blockhaul.stores.s3.listing import LARGEST_REPLY, MOST_EMPTY_PAGES
-from blockhaul.stores.s3.refusals import fields_of, parse_xml, unix_time
+from blockhaul.stores.s3.refusals import byte_count, fields_of, parse_xml, unix_time
 
 
 class _Entry(NamedTuple):
@@ -92,7 +92,7 @@ def _parse(body: bytes) -> _Reply:
             version = Version(
                 entry["VersionId"] or "null",
                 unix_time(datetime.fromisoformat(entry["LastModified"])),
-                0 if is_marker else int(entry["Size"]),
+                0 if is_marker else byte_count(entry["Size"]),
                 "" if is_marker else entry.get("ETag") or entry["VersionId"],
                 is_marker,
             )

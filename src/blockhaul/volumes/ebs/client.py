@@ -42,9 +42,30 @@ IN_FLIGHT = 64
 
 QUIET = 5.0  # seconds; a fault that passes sooner is not worth a warning
 
+# botocore raises the built-in ones on a reply whose values are of the wrong kind.
+_UNREADABLE = (
+    ResponseParserError,
+    ParseError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+    TypeError,
+)
+
 Reply = dict[str, Any]
 
 _loader = functools.cache(create_loader)  # EC2's model is large, so --each parses it once
+
+
+def having(items: str, *fields: str) -> Callable[[Reply], None]:
+    """A `finish` by which a list is asked for again if an item lacks one of these fields."""
+
+    def check(reply: Reply) -> None:
+        for item in reply.get(items, ()):
+            if lacking := [field for field in fields if item.get(field) is None]:
+                raise PassingError(f"one of the {items} in a reply has no {lacking[0]}")
+
+    return check
 
 
 class Aws:
@@ -147,7 +168,7 @@ class Caller:
             reply: Reply = getattr(self._aws.client(service), xform_name(operation))(**parameters)
             if finish:
                 finish(reply)
-        except (ResponseParserError, ParseError):
+        except _UNREADABLE:
             raise PassingError(f"the reply to {action} cannot be read") from None
         # botocore has ValueError for a bad URL, and RuntimeError for credentials that expired.
         except (BotoCoreError, ClientError, ValueError, RuntimeError, OSError) as error:

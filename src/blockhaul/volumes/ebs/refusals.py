@@ -85,13 +85,13 @@ def _from_reply(
 ) -> VolumeError:
     details = error.response.get("Error", {})
     status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-    code, reason = details.get("Code") or str(status), str(error.response.get("Reason") or "")
+    code, reason = str(details.get("Code") or status), str(error.response.get("Reason") or "")
     if code in _THROTTLED or status == 429:
         return ThrottledError(f"AWS is throttling {action}")
     if status >= 500 or status == 408 or {code, reason} & _PASSING:
         return PassingError(f"AWS answers {action} with {reason or code}")
     # Only the first line: after it, a refused signature repeats the session token.
-    text = _first_line(details.get("Message") or str(error.response.get("Message") or ""))
+    text = _first_line(str(details.get("Message") or error.response.get("Message") or ""))
     cause = f"{reason or code}: {text}" if text else reason or code
     if not action.endswith(f":{error.operation_name}"):  # of STS or SSO
         return VolumeError(f"cannot get AWS credentials ({cause}); check the profile and its role")

@@ -8,7 +8,7 @@ from datetime import datetime
 from blockhaul.runtime.backoff import pauses
 from blockhaul.runtime.buffers import GIB
 from blockhaul.runtime.errors import VolumeError
-from blockhaul.volumes.ebs.client import Caller, Reply
+from blockhaul.volumes.ebs.client import Caller, Reply, having
 from blockhaul.volumes.ebs.refusals import RefusedError
 from blockhaul.volumes.ebs.spelling import is_volume_id
 
@@ -19,6 +19,7 @@ FIRST_POLL = 1.0
 LONGEST_POLL = 15.0
 PENDING_PATIENCE = 24 * 3600.0
 APPEARANCE_PATIENCE = 180.0  # a snapshot that was just started may be reported missing
+_WHOLE = having("Snapshots", "SnapshotId", "VolumeSize", "StartTime", "State")
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,9 @@ def until_it_appears(error: RefusedError) -> float:
 
 def describe(caller: Caller, snapshot_id: str, *, is_new: bool = False) -> Described:
     patience = until_it_appears if is_new else lambda error: 0
-    reply = caller.call(DESCRIBE, snapshot_id, patience=patience, SnapshotIds=[snapshot_id])
+    reply = caller.call(
+        DESCRIBE, snapshot_id, finish=_WHOLE, patience=patience, SnapshotIds=[snapshot_id]
+    )
     for snapshot in _parse(reply):
         if snapshot.id == snapshot_id:
             return snapshot
@@ -72,7 +75,7 @@ def newest_of(caller: Caller, volume_id: str) -> Described | None:
             "MaxResults": 1000,
         }
         while True:
-            reply = caller.call(DESCRIBE, volume_id, **query)
+            reply = caller.call(DESCRIBE, volume_id, finish=_WHOLE, **query)
             yield from (each for each in _parse(reply) if each.volume_id == volume_id)
             if not reply.get("NextToken"):
                 return

@@ -15,7 +15,7 @@ from blockhaul.runtime.errors import VolumeError
 from blockhaul.runtime.lru import Lru
 from blockhaul.runtime.pool import Threads
 from blockhaul.volumes.base import Extent, Volume
-from blockhaul.volumes.ebs.client import BLOCK, IN_FLIGHT, Caller, Reply
+from blockhaul.volumes.ebs.client import BLOCK, IN_FLIGHT, Caller, Reply, having
 from blockhaul.volumes.ebs.listing import Entries, Listing
 from blockhaul.volumes.ebs.refusals import PassingError, RefusedError
 from blockhaul.volumes.ebs.spelling import SNAPSHOT_ID
@@ -182,7 +182,13 @@ class SnapshotVolume(Volume):
 
     def _list_written(self, paging: Reply) -> tuple[Entries, str | None]:
         self._prepare()
-        reply = self._caller.call("ebs:ListSnapshotBlocks", self._id, SnapshotId=self._id, **paging)
+        reply = self._caller.call(
+            "ebs:ListSnapshotBlocks",
+            self._id,
+            finish=having("Blocks", "BlockIndex"),
+            SnapshotId=self._id,
+            **paging,
+        )
         _check_geometry(reply, self._id, self.size)
         entries = [(each["BlockIndex"], each.get("BlockToken")) for each in reply.get("Blocks", ())]
         if not all(token for _, token in entries):
@@ -192,7 +198,13 @@ class SnapshotVolume(Volume):
     def _list_changed(self, base: str, paging: Reply) -> tuple[Entries, str | None]:
         self._prepare()
         pair: Reply = {"FirstSnapshotId": base, "SecondSnapshotId": self._id}
-        reply = self._caller.call("ebs:ListChangedBlocks", self._id, **pair, **paging)
+        reply = self._caller.call(
+            "ebs:ListChangedBlocks",
+            self._id,
+            finish=having("ChangedBlocks", "BlockIndex"),
+            **pair,
+            **paging,
+        )
         _check_geometry(reply, self._id, None)
         blocks = reply.get("ChangedBlocks", ())
         entries = [(each["BlockIndex"], each.get("SecondBlockToken")) for each in blocks]
@@ -206,7 +218,7 @@ def _blocks_of(offset: int, length: int) -> range:
 def _check_geometry(reply: Reply, snapshot_id: str, size: int | None) -> None:
     """This also keeps a reply that is no listing at all from passing for an empty one."""
     block_size, gibibytes = reply.get("BlockSize"), reply.get("VolumeSize")
-    if block_size != BLOCK or not gibibytes or size not in (None, gibibytes * GIB):
+    if block_size != BLOCK or not gibibytes or gibibytes < 0 or size not in (None, gibibytes * GIB):
         raise VolumeError(
             f"the listing of {snapshot_id} has blocks of {block_size} bytes and a volume of "
             f"{gibibytes} GiB, which cannot be right; check that the endpoint is that of EBS"
