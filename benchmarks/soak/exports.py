@@ -26,7 +26,7 @@ class Export:
     def serve(self) -> None:
         """The victim is killed in the middle of a read, and comes back with another snapshot."""
         run = self._run
-        while self._start():
+        while not run.over.is_set() and self._start():
             due = time.monotonic() + self._chance.uniform(0.3, 1.7) * usual_gap(run)
             self._read()
             while self._side == STEADY or time.monotonic() < due:

@@ -5,6 +5,7 @@ import subprocess
 from benchmarks.soak.guests import Guest
 from benchmarks.soak.lab import PREFIX, Lab
 from benchmarks.soak.model import SIZE, Change
+from blockhaul.volumes.qemu.qmp import session
 from tests.support.gateway import BUCKET
 
 
@@ -23,7 +24,8 @@ def make_the_model_wrong(lab: Lab, guests: list[Guest]) -> None:
 
 def leave_things(lab: Lab, guests: list[Guest]) -> None:
     lab.ceph.call(guests[0].image, "create_snap", "left")
-    guests[1].qemu.call("block-dirty-bitmap-add", {"node": "disk", "name": "blockhaul-left"})
+    with session(str(guests[1].qemu.socket)) as monitor:  # the other one is its writer's
+        monitor.call("block-dirty-bitmap-add", {"node": "disk", "name": "blockhaul-left"})
     (lab.temporary / "left").touch()
     process = subprocess.Popen(["sleep", "infinity"], env=lab.environment())
     lab.stack.enter_context(process)
