@@ -138,7 +138,10 @@ def _came_up(server, process):
     deadline = time.monotonic() + 60
     while process.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(OSError, http.client.HTTPException):
-            if server.request("GET", "/")[0] == 200:
+            # It answers before it has loaded the settings of its buckets and its users.
+            if all(
+                server.request("GET", path)[0] == 200 for path in ("/minio/health/cluster", "/")
+            ):
                 return True
         time.sleep(0.05)
     return False

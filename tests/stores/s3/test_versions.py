@@ -15,7 +15,7 @@ def versioning(minio, s3_location):
     def switch(status):
         body = f"<VersioningConfiguration><Status>{status}</Status></VersioningConfiguration>"
         path = f"/{s3_location.split('/')[2]}?versioning"
-        assert minio.request("PUT", path, body.encode())[0] == 200
+        assert minio.request("PUT", path, body.encode()) == (200, b"")
 
     return switch
 
