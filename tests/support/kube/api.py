@@ -163,7 +163,9 @@ class Controller:
     def _watch(self, kind):
         while not self._stopped.is_set():
             with contextlib.suppress(urllib3.exceptions.HTTPError, OSError):
-                path = f"{self.api.path(kind)}?watch=true"
+                # With no version, the API server first waits for its cache to reach etcd's newest.
+                # An etcd before 3.4.31 never tells it so, and the watch then fails without end.
+                path = f"{self.api.path(kind)}?watch=true&resourceVersion=0"
                 for line in self.api.open("GET", path, preload_content=False):
                     event = json.loads(line)
                     if event.get("type") == "DELETED":

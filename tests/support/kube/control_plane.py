@@ -138,8 +138,7 @@ class ControlPlane:
             pvclaimbinder_sync_period="3s",
             **common,
         )
-        # A pod that it tried before it had seen the pod's PVCs could otherwise wait five minutes.
-        self._start("kube-scheduler", pod_max_in_unschedulable_pods_duration="1s", **common)
+        self._start("kube-scheduler", **common)
         self._wait(lambda: self.api.get("ServiceAccount", "default", "default"), "the controllers")
 
     def _start(self, program, **flags):
