@@ -8,6 +8,7 @@ import msgspec
 import pytest
 
 from blockhaul import DamageError, UsageError
+from blockhaul.repository.config import ObjectLock
 from blockhaul.repository.listings import Entry
 from blockhaul.repository.prunes import Plan
 from blockhaul.repository.sealing import decode
@@ -26,6 +27,11 @@ def test_a_plan_that_would_have_the_newest_generation_deleted_is_damage(generati
     assert plan_with([0, 1]).packs
     with pytest.raises(DamageError, match="not in order"):
         plan_with(generations)
+
+
+def test_a_lock_longer_than_any_date_is_damage():
+    with pytest.raises(DamageError, match="seconds"):
+        decode("it", msgspec.msgpack.encode(ObjectLock("COMPLIANCE", 1 << 62)), ObjectLock)
 
 
 @pytest.mark.parametrize(

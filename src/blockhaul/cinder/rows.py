@@ -37,7 +37,7 @@ class Kept(msgspec.Struct, frozen=True, omit_defaults=True):
 def parse_kept(text: str | None) -> Kept | None:
     try:
         return msgspec.json.decode(text or "", type=Kept)
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, RecursionError):
         return None
 
 

@@ -18,6 +18,7 @@ KNOWN_FEATURES = frozenset({STORAGE_CLASS, OBJECT_LOCK})
 DEFAULT_BLOCK_SIZE = 256 * KIB
 MIN_BLOCK_SIZE = 16 * KIB
 MAX_BLOCK_SIZE = 4 * MIB
+LONGEST_LOCK = 36500 * 86400
 BlockSize = Annotated[int, msgspec.Meta(ge=MIN_BLOCK_SIZE, le=MAX_BLOCK_SIZE)]
 
 
@@ -33,7 +34,7 @@ class SealedConfig(msgspec.Struct, frozen=True):
 
 class ObjectLock(msgspec.Struct, frozen=True):
     mode: LockMode
-    seconds: int
+    seconds: Annotated[int, msgspec.Meta(ge=1, le=LONGEST_LOCK)]
 
 
 class Config(msgspec.Struct, frozen=True):

@@ -8,10 +8,11 @@ import contextlib
 import math
 import re
 from collections.abc import Callable
+from typing import Annotated
 
 import msgspec
 
-from blockhaul.repository.config import CONFIG, Config, ObjectLock
+from blockhaul.repository.config import CONFIG, LONGEST_LOCK, Config, ObjectLock
 from blockhaul.repository.keys import KEYS, REMOVED
 from blockhaul.repository.sealing import Sealer
 from blockhaul.runtime.errors import (
@@ -26,13 +27,12 @@ from blockhaul.stores.base import LockMode, Placement, Retention, Store
 
 _LOCKED = (CONFIG, KEYS, "snapshots/", "data/", "meta/", "prunes/")
 _MODES: dict[str, LockMode] = {"governance": "GOVERNANCE", "compliance": "COMPLIANCE"}
-_LONGEST_LOCK = 36500 * 86400
 _RECORDS = "locks/"
 _RECORD_NAME = re.compile(r"locks/[0-9]{12}")
 
 
 class _Record(msgspec.Struct, frozen=True):
-    until: int  # Unix seconds
+    until: Annotated[int, msgspec.Meta(ge=0, lt=10**11)]  # Unix seconds
 
 
 def parse_lock(seconds: float | None, mode: str | None) -> ObjectLock | None:
@@ -45,7 +45,7 @@ def parse_lock(seconds: float | None, mode: str | None) -> ObjectLock | None:
         )
     if mode.lower() not in _MODES:
         raise UsageError(f"'{mode}' is no mode of Object Lock; give governance or compliance")
-    if not 1 <= seconds <= _LONGEST_LOCK:
+    if not 1 <= seconds <= LONGEST_LOCK:
         raise UsageError("a lock lasts from 1s to 36500d; give a duration such as 30d")
     return ObjectLock(_MODES[mode.lower()], math.ceil(seconds))
 

@@ -70,7 +70,14 @@ def id_of(data):
     return hashlib.sha256(data).hexdigest()
 
 
-FILE = {"name": "caf\\xe9", "type": "file", "mode": 420, "mtime": TIME, "uid": 1, "gid": 2}
+FILE = {
+    "name": r"caf\xe9\u00e9\101\n",
+    "type": "file",
+    "mode": 420,
+    "mtime": TIME,
+    "uid": 1,
+    "gid": 2,
+}
 FILE |= {"inode": 5, "device_id": 6, "size": 120, "links": 2, "content": [id_of(CONTENT)]}
 FILE |= {"extended_attributes": [{"name": "user.a", "value": "Yg=="}]}
 LINK = {"name": "link", "type": "symlink", "linktarget": "a", "linktarget_raw": "/w=="}
@@ -170,7 +177,13 @@ def kopia_target(part):
         (index := Index(16)).add(parts["index"], "the index")
         read_all("kopia", KopiaArchive("id", Contents(Blobs(store, None), KOPIA_KEYS, index)))
 
-    archive_target(lambda: [kopia_parts()[1][part]], name=f"kopia-{part}")(run)
+    def seeds():
+        yield (seed := kopia_parts()[1][part])
+        if part == "directory":  # with the file alone, it is a volume of Velero's
+            listing = json.loads(seed)
+            yield json.dumps(listing | {"entries": listing["entries"][:1]})
+
+    archive_target(seeds, name=f"kopia-{part}")(run)
 
 
 for each in "manifest", "directory", "table", "index":

@@ -25,6 +25,8 @@ from blockhaul.fleet.spoke.jobs import Jobs
 from blockhaul.fleet.spoke.journal import DirectoryJournal, Entry, Journal
 from blockhaul.fleet.spoke.link import HubLink, Timing
 from blockhaul.kubernetes.operator import manifests
+from blockhaul.kubernetes.operator.kinds import SOURCE
+from blockhaul.kubernetes.operator.snapshots import origin_of
 from blockhaul.runtime.buffers import MIB
 from blockhaul.runtime.errors import BlockhaulError
 from blockhaul.runtime.observing import textfile
@@ -154,6 +156,15 @@ MACHINE = {
 }
 VM = {"metadata": {"name": "vm", "labels": {"a": "b"}}, "spec": {"template": {"spec": MACHINE}}}
 VM["spec"]["instancetype"] = {"revisionName": "d"}
+
+
+ORIGIN = {"uid": "a", "mode": "Block", "capacity": 1, "storageClass": "b", "attachments": {}}
+ORIGIN |= {"bases": ["c"], "beganEmpty": False, "isShared": False}
+
+
+@target(encode(ORIGIN))
+def snapshot_annotation(data):
+    origin_of({"metadata": {"name": "a", "annotations": {SOURCE: data.decode(errors="replace")}}})
 
 
 @target(encode(VM))

@@ -8,6 +8,7 @@ import functools
 import io
 import os
 import tempfile
+from datetime import UTC, datetime
 from itertools import islice
 
 import msgspec
@@ -19,6 +20,7 @@ from blockhaul.repository.config import SealedConfig, decode_config
 from blockhaul.repository.index_files import list_index
 from blockhaul.repository.index_sample import IndexSample
 from blockhaul.repository.keys import read_key
+from blockhaul.repository.locks import recorded_date
 from blockhaul.repository.map_reader import NodeReader
 from blockhaul.repository.marks import read_mark
 from blockhaul.repository.repo import open_repo
@@ -267,6 +269,13 @@ def proof_seeds():
     snapshot = Copy(PRUNED).snapshot("volume").key.id
     proof = [1 << 60, 1 << 59, False, {3: [1 << 59, b"\2"]}]
     return [encode({"proofs": {snapshot: proof}, "whole": True})]
+
+
+@target(encode({"until": 1 << 31}), slow=True)
+def lock_record(data):
+    (copy := Copy(PRUNED)).seal("locks/002147483648", data)
+    if (until := recorded_date(copy.store, copy.inside.sealer)) is not None:
+        datetime.fromtimestamp(until, UTC)  # as `snapshots` and `verify` show it
 
 
 PRUNE = "prunes/9999999998/"

@@ -23,6 +23,7 @@ from blockhaul.volumes.ebs import spelling
 from blockhaul.volumes.locator import names_for
 from blockhaul.volumes.lvm.inventory import parse_locator
 from blockhaul.volumes.nbd.uri import parse_uri
+from blockhaul.volumes.rbd.settings import EarlyArguments
 from blockhaul.volumes.rbd.spec import Spec
 from tests.fuzz.registry import target, typed
 from tests.fuzz.targets.repository import PRUNED, Copy
@@ -58,6 +59,7 @@ word_target(
     "endpoint", lambda text: split_url(text, "it").port, "https://[::1]:9000/a", "http://a.b"
 )
 word_target("hub-url", checked_url, "https://hub.example:8420/a", "http://[::1]:1")
+word_target("ceph-arguments", EarlyArguments.parse, "--id a --cluster=b -c /c -n client.d")
 word_target("lvm-source", parse_locator, "lvm:vg-0/root")
 word_target("ebs-source", spelling.parse_source, "ebs:snap-0a1", "ebs:vol-0a1")
 word_target(

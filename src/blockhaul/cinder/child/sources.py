@@ -93,7 +93,7 @@ class _Drifted(Volume):
     def changes_since(self, text: str) -> Iterable[Extent]:
         try:
             token = msgspec.json.decode(text, type=_Token)
-        except msgspec.DecodeError:
+        except (msgspec.DecodeError, RecursionError):
             return self._since(text)
         try:
             return self._since(token.own)

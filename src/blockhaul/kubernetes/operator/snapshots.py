@@ -40,7 +40,7 @@ class Origin(orders.Record, frozen=True, kw_only=True):
 def origin_of(snapshot: Body) -> Origin:
     try:
         return msgspec.json.decode(snapshot["metadata"]["annotations"][kinds.SOURCE], type=Origin)
-    except (KeyError, msgspec.DecodeError):
+    except (KeyError, msgspec.DecodeError, RecursionError):
         name = snapshot["metadata"]["name"]
         raise UnfitError(f"something has changed the VolumeSnapshot {name}") from None
 
