@@ -49,6 +49,11 @@ def test_a_device_number_too_wide_for_tar_goes_into_an_extended_header():
     assert (found.devmajor, found.pax_headers["SCHILY.devminor"]) == (5, str(1 << 30))
 
 
+def test_an_xattr_whose_name_is_not_utf8_goes_into_tar_as_it_is():
+    entry = Entry(b"a", 0o100600, 0, 0, 0, 0, b"", 0, {b"user.caf\xe9": b"v"}, None)
+    assert b"28 SCHILY.xattr.user.caf\xe9=v\n" in _header(entry, None)
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

@@ -47,6 +47,13 @@ def tar_parts(
             yield bytes(-entry.size % tarfile.BLOCKSIZE)
 
 
+class _Keyword(str):
+    """An xattr's name is any bytes, as GNU tar has it, but `tarfile` insists on UTF-8."""
+
+    def encode(self, encoding: str = "utf-8", errors: str = "strict") -> bytes:
+        return super().encode(encoding, "surrogateescape")
+
+
 def _header(entry: Described, first_name: bytes | None) -> bytes:
     def text(raw: bytes) -> str:
         return raw.decode(errors="surrogateescape")
@@ -66,6 +73,6 @@ def _header(entry: Described, first_name: bytes | None) -> bytes:
             headers[f"SCHILY.{field}"] = str(number)
     for name, value in entry.xattrs.items():
         escaped = text(name).replace("%", "%25").replace("=", "%3D")
-        headers[f"SCHILY.xattr.{escaped}"] = text(value)
+        headers[_Keyword(f"SCHILY.xattr.{escaped}")] = text(value)
     info.pax_headers = headers
     return info.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
