@@ -129,9 +129,12 @@ class Site:
         restored = SparseVolume(member.size)
         self.repo.restore(result.snapshot, restored, overwrite=True)
         assert restored.content() == expected.content()
-        full = self.repo.backup(PlainSource(expected, "model"), rescan=True)
-        assert member.root == full.snapshot.members[0].root
+        self.compare_maps(member, expected)
         return result
+
+    def compare_maps(self, member, model):
+        full = self.repo.backup(PlainSource(model, "model"), rescan=True)
+        assert member.root == full.snapshot.members[0].root
 
     def fail_a_backup(self, volume, when, prefix, error):
         def fail(name):

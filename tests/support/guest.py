@@ -81,6 +81,7 @@ class _Guest:
             share = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             self._log, self._results = share / "log", share / "results"
             self._results.touch()
+            self._reports = []
             command = [
                 *("env", f"GUEST_RESULTS={self._results}", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1"),
                 *(f"CI={os.environ.get('CI', '')}", "AWS_EC2_METADATA_DISABLED=true"),
@@ -100,13 +101,14 @@ class _Guest:
         while True:
             has_ended = self._process.poll() is not None
             whole_lines = self._results.read_text().split("\n")[:-1]
-            reports = [each for each in map(json.loads, whole_lines) if each["test"] == test]
+            self._reports += map(json.loads, whole_lines[len(self._reports) :])
+            reports = [each for each in self._reports if each["test"] == test]
             if reports and reports[-1]["when"] == "teardown":
                 return reports
             if has_ended:
                 log = self._log.read_text(errors="replace")[-5000:]
                 pytest.fail(f"the guest ended before this test did:\n{log}", pytrace=False)
-            time.sleep(0.5)
+            time.sleep(0.1)
 
 
 class _StandIn(pytest.Item):

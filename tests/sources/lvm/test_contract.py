@@ -5,7 +5,7 @@ import pytest
 from blockhaul import VolumeError
 from blockhaul.runtime.buffers import MIB
 from tests.sources.contract import BLOCK, Mirrored, SourceContract
-from tests.sources.lvm.rig import IN_GUEST
+from tests.sources.lvm.rig import IN_GUEST, EmulatedSite
 from tests.support.volumes import SparseVolume, noise
 
 pytestmark = IN_GUEST
@@ -14,6 +14,13 @@ pytestmark = IN_GUEST
 class TestThinVolume(SourceContract):
     rounds = 4
     seeds = (2,)
+    # To LVM both are a base that is gone, which test_source.py has in several ways.
+    test_a_commit_whose_reply_was_lost_leads_to_a_right_backup = None
+    test_a_parent_that_is_gone_leads_to_a_right_backup = None
+
+    @pytest.fixture
+    def site(self, tmp_path):
+        return EmulatedSite(tmp_path / "site")
 
     @pytest.fixture
     def volume(self, disk):

@@ -188,7 +188,7 @@ def test_each_backs_up_the_thin_volumes_side_by_side_and_none_of_ours(site, volu
     done = site.command("backup", "--each", f"lvm:{VG}/*", "--jobs", "3", "--json")
     assert (done.returncode, "because" in done.stderr) == (0, False), done.stderr
     host = os.uname().nodename
-    names = {each.name for each in site.repo.snapshots()} - {"model"}
+    names = {each.name for each in site.repo.snapshots()}
     assert names == {f"{host}:{disk.locator}" for disk in disks}
     assert json.dumps(json.loads(done.stdout)).count('"used"') == 1
     assert len(volume.disk.leftovers()) == 3
