@@ -2,18 +2,17 @@
 
 import hashlib
 import stat
-import tarfile
 from pathlib import Path
 
 from blockhaul.importers.base import Archive, ForeignSnapshot, Node, Piece
 from blockhaul.runtime.errors import DamageError
+from tests.support.archives import extract
 
 SAMPLES = Path(__file__).parent / "samples"
 
 
 def unpack(sample, directory="."):
-    with tarfile.open(SAMPLES / f"{sample}.tar.gz") as tar:
-        tar.extractall(directory, filter="data")
+    extract(SAMPLES / f"{sample}.tar.gz", directory)
 
 
 def digest(path):

@@ -1,7 +1,6 @@
 import hashlib
 import json
 import random
-import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from blockhaul.runtime.errors import DamageError, NoRepositoryError, TransientSt
 from blockhaul.stores.directory import DirectoryStore
 from blockhaul.stores.location import open_store
 from tests.importers.cinder_backups import COMPRESSORS, edit_first_chunk, write_backup
+from tests.support.archives import extract
 from tests.support.stores import FaultyStore, MemoryStore
 
 SAMPLE = Path(__file__).parent / "samples" / "cinder" / "chunked.tar.gz"
@@ -48,8 +48,7 @@ def listing(store):
 
 @pytest.mark.parametrize("compression", ["none", "zlib", "zstd"])
 def test_backups_by_real_cinder_read_to_the_same_bytes(tmp_path, compression):
-    with tarfile.open(SAMPLE) as tar:
-        tar.extractall(tmp_path, filter="data")
+    extract(SAMPLE, tmp_path)
     index = json.loads((tmp_path / "index.json").read_text())
     store = FaultyStore(DirectoryStore(tmp_path / compression / "store"))
     archive = open_cinder(store)

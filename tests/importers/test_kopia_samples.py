@@ -2,7 +2,6 @@
 
 import hashlib
 import stat
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -11,6 +10,7 @@ from blockhaul.importers.kopia import open_kopia
 from blockhaul.runtime.errors import DamageError, NoRepositoryError, WrongSecretError
 from blockhaul.stores.directory import DirectoryStore
 from tests.importers.kopia_reading import fail, read_file, walk
+from tests.support.archives import extract
 from tests.support.stores import MemoryStore
 
 SAMPLES = Path(__file__).parent / "samples" / "kopia"
@@ -21,8 +21,7 @@ pytestmark = pytest.mark.slow  # each derives a key from the password
 
 
 def unpack(name, directory):
-    with tarfile.open(SAMPLES / f"{name}.tar.gz") as tar:
-        tar.extractall(directory, filter="data")
+    extract(SAMPLES / f"{name}.tar.gz", directory)
     return directory / name / "repo"
 
 

@@ -7,7 +7,6 @@ import json
 import os
 import re
 import subprocess
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -15,6 +14,7 @@ import pytest
 from blockhaul import KeyFile, Repository
 from tests.manual.pages import ROOT
 from tests.manual.reader import following, on_s3, recover
+from tests.support.archives import extract
 from tests.support.ebs import BLOCK, FakeEbs
 from tests.support.minio import free_port
 from tests.support.postgres import USER, running_postgres
@@ -158,8 +158,7 @@ def test_moving_from_restic_and_kopia(bucket, tmp_path):
     host = os.uname().nodename
     for command in (["init"], ["backup", www]):
         subprocess.run([*restic, *command], cwd=tmp_path, check=True)
-    with tarfile.open(ROOT / "tests/importers/samples/kopia/default.tar.gz") as sample:
-        sample.extractall(tmp_path, filter="data")
+    extract(ROOT / "tests/importers/samples/kopia/default.tar.gz", tmp_path)
     (tmp_path / "kopia.password").write_text("sample\n")
     replacements = bucket | {
         "/mnt/restic": "restic",

@@ -1,5 +1,1 @@
-import pytest
-
-pytest.register_assert_rewrite("tests.packaging.installs")
-
-from tests.packaging.installs import built, install, installer  # noqa: E402, F401
+from tests.packaging.installs import built, install, installer  # noqa: F401

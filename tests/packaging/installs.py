@@ -8,7 +8,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tarfile
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,7 @@ from unittest import mock
 import pytest
 
 from tests.cli.harness import Outcome
+from tests.support.archives import extract
 from tests.support.programs import require, unavailable
 
 ROOT = Path(__file__).parents[2]
@@ -95,9 +95,7 @@ def _share_bytecode(source, target):
 def _git_url(sdist, folder):
     """Of a repository that holds the work tree's files, committed or not."""
     require("git")
-    with tarfile.open(sdist) as archive:
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # since Python 3.11.4
-        archive.extractall(folder)
+    extract(sdist, folder)
     (top,) = folder.iterdir()
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
     settings = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}

@@ -8,6 +8,7 @@ import pytest
 
 from blockhaul import __version__
 from tests.packaging.installs import PROJECT, PYTHONS, ROOT, uv
+from tests.support.archives import extract
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("packaging")]
 
@@ -36,8 +37,7 @@ def test_the_wheel_holds_the_package_and_what_is_deployed_and_no_more(built):
 def test_the_sdist_holds_the_project_and_nothing_that_a_user_left_in_the_checkout(built, tmp_path):
     with tarfile.open(built.sdist) as sdist:
         names = set(sdist.getnames())
-        sdist.extraction_filter = getattr(tarfile, "data_filter", None)
-        sdist.extractall(tmp_path)
+    extract(built.sdist, tmp_path)
     for folder in "benchmarks", "deploy", "docs", "scripts", "src", "tests":
         assert {f"{NAME}/{folder}/{path}" for path in files_below(folder)} <= names
     assert not any(PurePosixPath(name).suffix == ".pyc" for name in names)
