@@ -76,6 +76,7 @@ def test_a_fixed_level_stays():
     assert Model(3).work(0.5) == 3
 
 
+@pytest.mark.slow
 def test_a_backup_over_a_slow_link_compresses_harder_and_restores(monkeypatch):
     rig, text = Rig(256 << 10), noise(3 * MIB).hex().encode()
     monkeypatch.setattr(Window, "rate", property(lambda _: 1000, lambda *_: None), raising=False)

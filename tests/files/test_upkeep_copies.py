@@ -144,6 +144,7 @@ def test_a_damaged_tree_is_not_copied_and_stops_no_other(tree, path):
 
 
 @pytest.mark.parametrize("donor", ["copy", "source"])
+@pytest.mark.slow
 def test_lost_data_is_healed_in_place(tree, tmp_path, donor):
     rig = Rig()
     snapshot, other = save_mixed(rig, tree), copy_of(rig)
@@ -165,6 +166,7 @@ def test_what_has_changed_in_the_source_stays_damaged(tree):
 
 
 @pytest.mark.parametrize("lost", ["data/", "meta/"])
+@pytest.mark.slow
 def test_a_cold_copy_is_thawed_to_heal(tree, cold, lost):
     rig = Rig()
     save(rig, tree)
@@ -175,6 +177,7 @@ def test_a_cold_copy_is_thawed_to_heal(tree, cold, lost):
 
 
 @pytest.mark.parametrize("lost", ["listing", "leaf", "record"])
+@pytest.mark.slow
 def test_a_snapshot_is_rebuilt_from_its_twin(tree, lost):
     rig = Rig()
     snapshot, other = save_mixed(rig, tree), copy_of(rig)
