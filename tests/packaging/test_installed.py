@@ -64,7 +64,7 @@ def test_with_no_extra_a_file_and_a_tree_come_back(base, monkeypatch):
         base.ok("backup", source, "--name", source, "-r", "repo", "--metrics-file", "job.prom")
         base.ok("restore", source, f"{source}.new", "-r", "repo")
         assert holds(restored, CONTENT)
-    assert "$" in base.ok("stats", "--cost", "-r", "repo").out  # the prices are a packaged file
+    assert "EGRESS" in base.ok("stats", "--cost", "-r", "repo").out  # from a packaged file
 
 
 @functools.cache
