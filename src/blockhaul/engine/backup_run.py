@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import time
+import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -60,8 +61,9 @@ class Run:
         self.rings = BufferPool(RING_SIZE, budget.workers, make)
         self._make = make
         buffers = BufferPool(budget.pack_size, budget.pack_buffers, make)
+        own = weakref.proxy(self)  # a cycle would keep the buffers after the backup has ended
         self.data = PackWriter(
-            repo, DATA, buffers, uploads, lambda refs: self.dedupe.note_durable(refs), self._pace
+            repo, DATA, buffers, uploads, lambda refs: own.dedupe.note_durable(refs), self._pace
         )
         self.meta = PackWriter(repo, META, BufferPool(_META_PACK_SIZE, 2), uploads)
         self._started = self._checkpointed = time.monotonic()

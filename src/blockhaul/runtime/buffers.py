@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import mmap
 import threading
 from collections.abc import Callable, Iterator
@@ -23,6 +24,13 @@ def allocate(size: int) -> memoryview:
     with contextlib.suppress(OSError):  # a kernel without huge pages
         region.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(region)
+
+
+def give_back_memory() -> None:
+    """For a service, after a job. Neither Python nor glibc would do it while the service idles."""
+    gc.collect()  # an error and its frames form a cycle, which holds the job's buffers
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # musl keeps nothing back
+        trim(0)
 
 
 def part_of(whole: memoryview, start: int, length: int) -> memoryview:

@@ -1,7 +1,10 @@
 """Each kind of job, on the real engine and a repository in a directory."""
 
 import asyncio
+import gc
+import mmap
 import os
+import weakref
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -34,6 +37,37 @@ def test_a_backup_is_found_again_by_its_job_and_by_no_other(site, repository):
     site.disk.unlink()
     assert site.committed(task, "mine").snapshot == snapshot.id
     assert site.committed(task, "other") is site.committed(task, "mine", key="2") is None
+
+
+@pytest.fixture
+def live_buffers(monkeypatch):
+    """Python collects no cycle by itself meanwhile, as in a service that idles."""
+    made, live = [], weakref.WeakSet()
+
+    class Watched(mmap.mmap):
+        def __init__(self, *arguments, **options):
+            made.append(len(self))
+            live.add(self)
+
+    monkeypatch.setattr(mmap, "mmap", Watched)
+    gc.disable()
+    yield live
+    gc.enable()
+    assert made
+
+
+def test_a_backup_gives_its_buffers_back_as_it_ends(site, repository, live_buffers):
+    repository.backup(site.disk)
+    assert not live_buffers
+
+
+def test_the_buffers_of_jobs_that_failed_do_not_pile_up(site, repository, live_buffers):
+    snapshot = site.run(site.backup_task()).snapshot
+    damage_a_pack(site.folder / "repo")
+    with pytest.raises(DamageError):
+        site.run(Restore("main", snapshot, f"{site.out}/new"))
+    site.run(Prune("main", free_space=False))
+    assert not live_buffers
 
 
 def test_a_repeated_restore_knows_its_own_work_from_another_file(site, repository):

@@ -19,6 +19,7 @@ from blockhaul.fleet.spoke.inventory import Stocktaker
 from blockhaul.fleet.spoke.settings import Settings
 from blockhaul.fleet.spoke.work import Work
 from blockhaul.runtime.budget import MIN_MEMORY
+from blockhaul.runtime.buffers import give_back_memory
 from blockhaul.runtime.text import fitted_text
 from blockhaul.runtime.threads import in_thread
 
@@ -79,6 +80,7 @@ class RealEngine(Engine):
             raise
         finally:
             stop.cancel()
+            give_back_memory()
 
 
 def budget_for(shared: api.Budget, limits: protocol.Limits) -> api.Budget:
