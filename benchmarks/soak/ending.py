@@ -6,12 +6,13 @@ import json
 import re
 import time
 
+import msgspec
 import psutil
 from msgspec.structs import replace
 
 from benchmarks.soak.faults import FAULTS
 from benchmarks.soak.guests import KINDS
-from benchmarks.soak.lab import SIDES, Lab
+from benchmarks.soak.lab import SIDES, STEADY, Lab
 from benchmarks.soak.ledger import KEPT, POLICY, Ledger
 from benchmarks.soak.run import PATIENCE, Run, wait_for
 from blockhaul.fleet.records import ApplyPolicies
@@ -75,14 +76,17 @@ class Ending:
         wait_for("the last backups to end; some are stuck", is_idle, pause=2)
 
     def _check_pace(self) -> None:
+        """The victim's jobs need only end: a long one starts over at each kill."""
         run, ledger = self._run, self._ledger
-        longest = max((job.finished - job.created).total_seconds() for job in ledger.ended.values())
+        (self._lab.folder / "jobs.json").write_bytes(msgspec.json.encode(ledger.ended))
+        jobs = (job for job in ledger.ended.values() if job.spoke_name == STEADY)
+        longest = max((job.finished - job.created).total_seconds() for job in jobs)
         gaps = [0.0]
         for guest in ledger.guests.values():
             times = sorted(each.job.finished for each in ledger.reported if each.guest is guest)
             gaps += [(late - early).total_seconds() for early, late in itertools.pairwise(times)]
         for what, seconds in [
-            ("the longest job", longest),
+            ("the steady spoke's longest job", longest),
             ("between backups, at most", max(gaps)),
         ]:
             run.count(f"seconds: {what}", round(seconds))

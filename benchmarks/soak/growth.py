@@ -6,6 +6,7 @@ the lower quartile and the others by the least, which is about what the process 
 
 import contextlib
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -23,7 +24,7 @@ _EVERY = 2
 
 class Use(NamedTuple):
     memory: float
-    """Resident, in MiB."""
+    """Resident, in MiB, but for files: the kernel drops those pages as it likes."""
     threads: float
     descriptors: float
     children: float
@@ -58,7 +59,7 @@ class Growth:
                 if service.has_died():
                     raise SoakError(f"{service.name} ended by itself; see {service.log}")
             for name, pid in self._watched().items():
-                with contextlib.suppress(psutil.NoSuchProcess):
+                with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError):
                     self.samples[name].append(_use_of(psutil.Process(pid)))
 
     def judge(self, record: Path) -> None:
@@ -71,6 +72,7 @@ class Growth:
 
 def _use_of(process: psutil.Process) -> Use:
     with process.oneshot():
-        memory = process.memory_info().rss / (1 << 20)
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        memory = sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status))) / 1024
         children = len(process.children(recursive=True))
         return Use(memory, process.num_threads(), process.num_fds(), children)
