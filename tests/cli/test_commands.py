@@ -142,6 +142,7 @@ def test_every_spelling_finds_its_snapshot(cli, back_up_at):
     assert [each["snapshot"] for each in cli("snapshots", "--json").json] == [old, late, new]
     for unknown in (old[:3], "disk@2020-02-29"):
         assert cli("restore", unknown, "out").failed(1, "no snapshot fits")
+    assert cli("restore", "disk@2020-02-29", "out").failed(1, "is that old")
     cli("backup", "disk", "--name", "other")
     assert cli("restore", "latest", "out").failed(1, "several names")
 

@@ -210,3 +210,17 @@ def test_a_stream_is_verified_against_stdin(cli, monkeypatch, data, status):
     with open("data") as stdin:
         monkeypatch.setattr(sys, "stdin", stdin)
         assert cli("verify", "s", "--against", "-").status == status
+
+
+def test_a_directory_or_a_stream_that_has_become_empty_gets_one_warning(cli, tree):
+    Path("unmounted").mkdir()
+    for name, full, empty in [
+        ("t", "tree", "unmounted"),
+        ("s", "--command=echo", "--command=true"),
+    ]:
+        first, second, third = (
+            cli("backup", source, "--name", name, "--json").json["warnings"]
+            for source in (full, empty, empty)
+        )
+        assert (first, third) == ([], [])
+        assert "is empty, though" in second[-1]

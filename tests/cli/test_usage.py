@@ -81,6 +81,7 @@ BAD_INPUT = [
     ("backup disk --retry-for 5", 2, "not a duration"),
     ("backup RBD:pool/image", 2, "kinds are in lower case"),
     ("backup ''", 2, "empty"),
+    ("init --repository=~/backups", 2, "was not expanded"),
     ("backup absent", 1, "No such file"),
     ("backup disk --parent absent", 1, "no snapshot fits"),
     ("restore db - --json", 2, "--json"),

@@ -74,6 +74,12 @@ class Members:
             raise VolumeError(f"the source of {captured.name} has changed since the snapshot")
         if original := self._original(captured):
             member = replace(member, problems=max(member.problems, original.problems))
+        elif old and _is_empty(member) and not _is_empty(old.member):
+            step = "what writes it" if captured.tree.is_stream else "that it is mounted"
+            self._run.repo.job.warn(
+                f"{captured.name} is empty, though the last snapshot of it was not; check {step}, "
+                "since keep-rules count this snapshot like any other"
+            )
         self._done[origin] = _Old(member, None)
         self.problems += backup.problems
         if old is None:
@@ -216,6 +222,10 @@ class Members:
         if since is None or resume.parent_token is None:
             raise UntrackedError("the parent was made without change tracking")
         return list(since(resume.parent_token)), resume.touched
+
+
+def _is_empty(tree: Member) -> bool:
+    return tree.entries <= 1 and not tree.size
 
 
 def _union(runs: list[range], more: Sequence[tuple[int, int]]) -> list[range]:

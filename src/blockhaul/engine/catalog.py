@@ -161,6 +161,11 @@ def find_entry(repo: Repo, wanted: str) -> Entry:
     if found is None and at and (keys := list(_keys_of_name(repo, name))):
         limit = end_of(moment)
         found = _newest(repo, (key for key in keys if key.time <= limit))
+        if found is None:
+            raise NoSnapshotError(
+                f"no snapshot fits '{wanted}', since none that is kept of {name} is that old; "
+                "`blockhaul snapshots` lists them"
+            )
     if found is None:
         raise NoSnapshotError(f"no snapshot fits '{wanted}'; `blockhaul snapshots` lists them")
     return found

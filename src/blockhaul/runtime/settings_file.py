@@ -111,8 +111,36 @@ def shaped(table: object, shape: type[_Shape], place: str = "") -> _Shape:
         for theirs, ours in _WORDING.items():
             problem = problem.replace(theirs, ours)
         place = (place + inner.rstrip("`")).strip(".")
+        if unknown := re.fullmatch("there is an unknown key `(.{1,80})`", problem):
+            problem += _likely_key(unknown[1], shape, inner.rstrip("`"))
         problem = f"at {place or 'the top'}, {problem[0].lower()}{problem[1:]}"
         raise UsageError(f"{repr(problem)[1:-1]:.300}") from None
+
+
+def _likely_key(key: str, shape: type, place: str) -> str:
+    """It may lie in a table: a policy has `limits.upload` where a spoke has `limit-upload`."""
+    import difflib  # only for a refusal
+
+    above = re.sub(r"\[.*?\]", "", place).strip(".")
+    above += "." * bool(above)
+    every = _dotted_keys(msgspec.inspect.type_info(shape))
+    known = [each.removeprefix(above) for each in every if each.startswith(above)]
+    word = key.lower().replace("_", "-").removeprefix(above.replace(".", "-"))
+    close = difflib.get_close_matches(word, known, 1)
+    return f" (did you mean `{close[0]}`?)" if close else ""
+
+
+def _dotted_keys(shape: msgspec.inspect.Type) -> Iterator[str]:
+    match shape:
+        case msgspec.inspect.StructType(fields=fields):
+            for field in fields:
+                yield (key := field.encode_name)
+                yield from (f"{key}.{inner}" for inner in _dotted_keys(field.type))
+        case msgspec.inspect.UnionType(types=types):
+            for each in types:
+                yield from _dotted_keys(each)
+        case msgspec.inspect.Metadata(type=inner) | msgspec.inspect.CollectionType(item_type=inner):
+            yield from _dotted_keys(inner)
 
 
 @contextlib.contextmanager

@@ -35,6 +35,10 @@ def open_store(
             f"a repository location cannot start with {scheme[0]}; give a directory or "
             "s3://bucket/prefix, with the server's address in AWS_ENDPOINT_URL"
         )
+    if text.partition("/")[0] == "~":  # or the backups would land in a directory of that name
+        raise UsageError(
+            f"the ~ in {text} was not expanded, as in quotes or after an =; write the path in full"
+        )
     if rdma.mode == "require":
         raise UsageError(f"RDMA is for S3, and {text} is a directory; leave out --rdma require")
     return DirectoryStore(text)

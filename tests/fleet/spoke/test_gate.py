@@ -91,6 +91,16 @@ def test_a_wildcard_stands_for_one_plain_name(pattern, fitting, others):
     assert [each for each in others.split() if parsed.fits(each)] == []
 
 
+@pytest.mark.parametrize("target", ["out/x", "qcow2:out/x"])
+def test_a_relative_target_is_not_blamed_on_the_file(site, target):
+    gate = Gate(site.settings, "site:")
+    with (
+        pytest.raises(JobError, match="relative path"),
+        gate.target(Restore("main", "s", target), no_waiting),
+    ):
+        pass
+
+
 def test_overwriting_needs_the_files_word(site):
     assert admits(site, f"{site.out}/x")
     assert not admits(site, f"{site.out}/x", overwrite=True)

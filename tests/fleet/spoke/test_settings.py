@@ -24,6 +24,8 @@ from tests.fleet.spoke.site import DISKS, HEAD, MAIN
         (HEAD + "jobs = 0\n" + MAIN, "at jobs"),
         (HEAD + 'jobs = 30\nmemory = "256M"\n' + MAIN, "jobs at once"),
         (HEAD + 'limit-upload = "20"\n' + MAIN, "limit-upload: '20' is unclear"),
+        (HEAD + 'limits.upload = "20M"\n' + MAIN, "did you mean `limit-"),
+        (HEAD + MAIN + DISKS + "exlude = []\n", "did you mean `exclude`"),
         (HEAD + 'stall-after = "0"\n' + MAIN, "stall-after must be"),
         (HEAD + 'metrics-listen = "on"\n' + MAIN, "metrics-listen takes"),
         (HEAD + "metrics-listen = 70000\n" + MAIN, "metrics-listen takes"),

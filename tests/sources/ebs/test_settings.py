@@ -65,6 +65,13 @@ def test_a_wrong_setting_is_named(aws, rig, monkeypatch, name, value, message):
     assert "hush" not in str(caught.value)
 
 
+def test_a_reply_with_text_for_a_number_is_not_blamed_on_the_settings(aws, monkeypatch):
+    monkeypatch.setattr(client, "FAULT_PATIENCE", 0.01)
+    snapshot = aws.add({}, gibibytes="many")
+    with pytest.raises(VolumeError, match="reply to ec2:DescribeSnapshots cannot be read"):
+        _ = open_source(snapshot.locator).identity
+
+
 def test_an_endpoint_that_never_answered_is_soon_given_up(aws, rig, monkeypatch):
     monkeypatch.setattr(client, "FIRST_CONTACT_PATIENCE", 0.01)
     with socket.socket() as deaf:

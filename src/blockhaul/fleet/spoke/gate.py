@@ -9,7 +9,7 @@ from blockhaul.api import Source
 from blockhaul.fleet.protocol import Backup, Kind, Restore
 from blockhaul.fleet.spoke.discovery import find, source_of
 from blockhaul.fleet.spoke.engine import JobError
-from blockhaul.fleet.spoke.patterns import IMAGES, overlap
+from blockhaul.fleet.spoke.patterns import IMAGES, overlap, split_kind
 from blockhaul.fleet.spoke.repositories import KnownRepository
 from blockhaul.fleet.spoke.settings import Settings, TargetRule
 
@@ -66,6 +66,12 @@ class Gate:
         locator = task.target.removesuffix("/") if task.target.startswith("/") else task.target
         rules = [rule for rule in self._settings.targets if rule.pattern.fits(locator)]
         if not rules:
+            kind, path = split_kind(locator)
+            if kind in ("", *IMAGES) and not path.startswith("/"):
+                raise JobError(
+                    f"the spoke's file allows no target {task.target!r:.200}, which is a relative "
+                    "path; give it in full, as the spoke sees it"
+                )
             raise _refusal(f"allows no target {task.target!r:.200}", "add it to [[targets]]")
         if not (rule := next((each for each in rules if each.overwrite >= task.overwrite), None)):
             raise _refusal(f"lets nothing overwrite {locator}", "set overwrite = true for it")

@@ -15,7 +15,7 @@ from botocore import xform_name
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.loaders import create_loader
-from botocore.parsers import ResponseParserError
+from botocore.parsers import ResponseParser, ResponseParserError, ResponseParserFactory
 from botocore.session import Session
 
 from blockhaul.runtime.backoff import (
@@ -68,6 +68,24 @@ def having(items: str, *fields: str) -> Callable[[Reply], None]:
     return check
 
 
+class _Parsers(ResponseParserFactory):
+    """botocore raises the same errors for a bad number or date in a reply as for bad settings."""
+
+    def create_parser(self, protocol_name: str) -> Any:
+        return _Parser(super().create_parser(protocol_name))
+
+
+class _Parser:
+    def __init__(self, inner: ResponseParser) -> None:
+        self._inner = inner
+
+    def parse(self, response: Any, shape: Any) -> Any:
+        try:
+            return self._inner.parse(response, shape)
+        except (ValueError, RuntimeError) as error:
+            raise ResponseParserError from error
+
+
 class Aws:
     """One account and region. Safe to call from many threads."""
 
@@ -86,6 +104,7 @@ class Aws:
         if not self.region:
             raise UsageError("EBS snapshots belong to a region, and none is set; set AWS_REGION")
         session.register_component("data_loader", loader)
+        session.register_component("response_parser_factory", _Parsers())
 
     def client(self, service: str) -> Any:
         with self._lock:
