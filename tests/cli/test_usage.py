@@ -100,7 +100,7 @@ BAD_INPUT = [
     ("stats -r ftp://host/repo", 2, "s3://bucket/prefix"),
     ("backup disk -r absent", 10, "blockhaul init"),
     ("copy --to repo --rdma require", 2, "RDMA is for S3"),
-    ("init -r .", 1, "not empty"),
+    ("init -r . --key-file /dev/null", 1, "not empty"),
 ]
 
 
@@ -164,3 +164,26 @@ def test_the_first_backup_makes_the_default_repository_and_every_run_says_where(
 def test_a_device_does_not_go_to_the_default_repository(bare):
     with loop_device("disk") as device:
         assert bare("backup", device).failed(2, "give -r")
+
+
+def test_nothing_overwrites_the_repository_or_its_key(bare):
+    own = "-r", "safe", "--key-file", "safe.key"
+    assert bare("init", *own).status == bare("backup", "disk", *own).status == 0
+    Path("alias").symlink_to("safe")
+    for target in "safe", "safe/config", "alias/config", "./safe.key":
+        for words in ["restore", "disk"], ["export", "disk", "--nbd", "0", "--restore-to"]:
+            assert bare(*words, target, "--overwrite", *own).failed(2, "choose another target")
+    assert bare("restore", "disk", "safe.img", "--overwrite", *own).status == 0
+
+
+def test_a_key_file_is_not_put_in_its_repository(bare):
+    Path("safe").mkdir()
+    assert bare("init", "-r", "safe", "--key-file", "safe/key").failed(2, "keep it elsewhere")
+    assert not any(Path("safe").iterdir())
+
+
+def test_a_damaged_config_does_not_send_the_user_to_verify(cli):
+    Path("repo/config").write_bytes(b"other")
+    outcome = cli("snapshots")
+    assert outcome.failed(4, "put that object back from a copy")
+    assert "verify" not in outcome.err

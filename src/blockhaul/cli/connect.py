@@ -6,9 +6,11 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from blockhaul.api import Repository, Secret, Source, WrongSecretError
+from blockhaul.api import DamageError, Repository, Secret, Source, WrongSecretError
+from blockhaul.cli.own_files import check_own_files
 from blockhaul.cli.progress import Reporter
 from blockhaul.cli.secrets import get_secret, kept, names_secret, password_variable
+from blockhaul.cli.statuses import UnopenedError
 from blockhaul.cli.stores import named_repository, store_settings
 
 _INIT_OPTIONS = ("block_size", "storage_class", "object_lock", "object_lock_mode")
@@ -28,9 +30,13 @@ def connect(arguments: Namespace, *, sources: Sequence[Source] = ()) -> Iterator
 
             repository = open_default(arguments, sources, settings)
         else:
+            check_own_files(arguments, location)
             start = Repository.create if creating else Repository.open
             secret = kept(arguments, lambda: get_secret(arguments, creating=creating))
-            repository = start(location, secret, **settings)
+            try:
+                repository = start(location, secret, **settings)
+            except DamageError as error:
+                raise UnopenedError(str(error)) from None
         with repository:
             yield repository
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from blockhaul.cli.arguments import parse
 from blockhaul.cli.flags import COMMANDS
 from blockhaul.cli.output import print_json, say
-from blockhaul.cli.statuses import DAMAGE_FOUND, FAILED, INTERRUPTED, status_of
+from blockhaul.cli.statuses import DAMAGE_FOUND, FAILED, INTERRUPTED, UnopenedError, status_of
 from blockhaul.runtime.errors import BlockhaulError
 
 _SECONDS_TO_CLEAN_UP = 3
@@ -34,7 +34,9 @@ def main(argv: Sequence[str]) -> int:
     except BlockhaulError as error:
         message, status = str(error), status_of(error)
         if status == DAMAGE_FOUND and command not in ("verify", "import"):
-            message = f"damage found: {message}. `blockhaul verify --read-data` shows its extent"
+            message = f"damage found: {message}"
+            if not isinstance(error, UnopenedError):
+                message += ". `blockhaul verify --read-data` shows its extent"
     except MemoryError:
         message, status = "out of memory; allow the process more, or lower --memory", FAILED
     except Exception as error:

@@ -17,5 +17,9 @@ _BY_ERROR = {
 }
 
 
+class UnopenedError(errors.DamageError):
+    """The damage keeps the repository from opening, so `verify` could say no more of it."""
+
+
 def status_of(error: errors.BlockhaulError) -> int:
     return next((status for kind, status in _BY_ERROR.items() if isinstance(error, kind)), FAILED)

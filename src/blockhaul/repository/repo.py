@@ -152,9 +152,8 @@ def open_repo(
     try:
         outer = decode_config(store.get(CONFIG))
     except DamageError as error:
-        if as_of is None and (way_back := _way_back(store)):
-            raise DamageError(f"{error}; {way_back}") from None
-        raise
+        way_back = _way_back(store) if as_of is None else "give an earlier time"
+        raise DamageError(f"{error}; {way_back or 'put that object back from a copy'}") from None
     except ObjectMissingError:
         if as_of is not None:
             raise NoRepositoryError(
