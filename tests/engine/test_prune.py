@@ -372,3 +372,14 @@ def test_a_dead_after_that_would_fence_live_backups_is_warned_of(rig):
     assert "give 10m or more" in rig.repo.prune(dead_after=9 * MINUTE).warnings[0]
     assert rig.repo.prune(dead_after=10 * MINUTE).warnings == ()
     assert rig.repo.prune(dead_after=0, exclusive=True).warnings == ()
+
+
+def test_a_pack_that_is_listed_twice_is_planned_once(rig, volume, old, monkeypatch):
+    def twice(prefix, token, list_page=rig.memory.list_page):
+        page = list_page(prefix, token)
+        return page._replace(objects=page.objects * 2) if prefix == "data/" else page
+
+    monkeypatch.setattr(rig.memory, "list_page", twice)
+    rig.repo.prune(**ALL)
+    assert blocks_stored(rig) == 40
+    assert rig.restored("latest") == volume.content()

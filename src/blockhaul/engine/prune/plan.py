@@ -146,7 +146,8 @@ def _mark_checkpoint(repo: Repo, reach: Reach, key: SnapshotKey, marked: set[str
 def _list_packs(repo: Repo, area: str) -> dict[PackId, _Generations]:
     packs: dict[PackId, _Generations] = {}
     for pack, (number, _, size, time) in generations_in(repo.store.list(f"{area}/")):
-        packs[pack] = tuple(sorted([*packs.get(pack, ()), (number, size, time)]))
+        others = (each for each in packs.get(pack, ()) if each[0] != number)  # if listed twice
+        packs[pack] = tuple(sorted([*others, (number, size, time)]))
     return packs
 
 
