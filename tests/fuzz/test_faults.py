@@ -67,3 +67,8 @@ def test_a_character_that_spoils_a_settings_file_unseen_is_named(tmp_path, text,
     (path := tmp_path / "a.toml").write_bytes(text.encode())
     with pytest.raises(UsageError, match=cause):
         read_toml(path)
+
+
+def test_the_widest_device_number_that_an_import_stores_still_opens():
+    entry = Entry(b"tty", 0o20600, 0, 0, 0, 0, b"", (1 << 64) - 1, {}, None)
+    assert decode("it", msgspec.msgpack.encode(entry), Entry) == entry

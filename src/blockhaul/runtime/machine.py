@@ -41,7 +41,7 @@ def memory_limit() -> int | None:
 def _cpu_quotas() -> Iterator[float]:
     for group in _groups(_PROC, "cpu"):
         match _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
-            case [quota, period]:
+            case [quota, period] if period:
                 yield quota / period
 
 
@@ -51,7 +51,7 @@ def _numbers(group: Path, *files: str) -> list[int]:
     for name in files:
         with contextlib.suppress(OSError):
             words += (group / name).read_bytes().split()
-    return [int(word) for word in words if word.isdigit()]
+    return [int(word) for word in words if word.isdigit() and len(word) <= 20]
 
 
 @functools.cache

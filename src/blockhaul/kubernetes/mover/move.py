@@ -67,7 +67,7 @@ class Move:
         try:
             stored = msgspec.json.decode(self._insist("GET", self._path), type=_Stored)
             order = msgspec.json.decode(stored.spec.order, type=Order)
-        except msgspec.DecodeError as error:
+        except (ValueError, RecursionError) as error:
             raise UsageError(
                 f"the order cannot be understood ({error}); give the operator and its movers "
                 "the same image"

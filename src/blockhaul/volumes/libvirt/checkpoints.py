@@ -5,7 +5,6 @@ places. The bitmap in the image is what counts. libvirt's record of it is lost w
 defined anew, and is never made while it is shut off, so it is defined again when needed.
 """
 
-import json
 import os
 import subprocess
 import time
@@ -17,6 +16,7 @@ from blockhaul.runtime.errors import VolumeError
 from blockhaul.volumes.libvirt.description import Disk
 from blockhaul.volumes.libvirt.virsh import TIMEOUT, Domain, RefusedError
 from blockhaul.volumes.qemu.bitmaps import ImageInfo, details_of, owner_of
+from blockhaul.volumes.qemu.replies import parse_chain
 
 
 def image_chain(disk: Disk) -> list[ImageInfo] | None:
@@ -41,7 +41,7 @@ def image_chain(disk: Disk) -> list[ImageInfo] | None:
         return None
     if done.returncode:
         return None
-    chain: list[ImageInfo] = json.loads(os.fsdecode(done.stdout))
+    chain: list[ImageInfo] = parse_chain(done.stdout, disk.name)
     below = [os.path.realpath(image["filename"]) for image in chain[1:]]
     agrees = disk.backing is None or below == [os.path.realpath(path) for path in disk.backing]
     return chain if agrees else None

@@ -21,6 +21,7 @@ from blockhaul.volumes.nbd.volume import NbdVolume, connect
 from blockhaul.volumes.qemu import bitmaps
 from blockhaul.volumes.qemu.bitmaps import GRANULARITY, ImageInfo, details_of
 from blockhaul.volumes.qemu.image_tools import ToolError, path_of, qemu_nbd, run
+from blockhaul.volumes.qemu.replies import parse_chain
 from blockhaul.volumes.source import UntrackedError
 
 # QEMU locks byte 100 + n of a file for its permission n.
@@ -100,7 +101,7 @@ class Image:
                 step = "stop what writes to it, or back that up with qmp: or libvirt:"
             message = f"cannot open {self.label} as {self.format}: {error.words}; {step}"
             raise VolumeError(message) from None
-        chain: list[ImageInfo] = json.loads(output.decode(errors="replace"))
+        chain: list[ImageInfo] = parse_chain(output, self.label)
         if any(image.get("encrypted") for image in chain):
             raise VolumeError(
                 f"{self.label} is encrypted; export it with qemu-nbd and its secret, and give "

@@ -48,8 +48,8 @@ class Disk:
 
     @property
     def can_store_bitmaps(self) -> bool:
-        details = details_of(self.info["image"])
-        return self.info["drv"] == "qcow2" and details["compat"] != "0.10" and not self.info["ro"]
+        compat = details_of(self.info["image"]).get("compat", "0.10")
+        return self.info["drv"] == "qcow2" and compat != "0.10" and not self.info["ro"]
 
 
 def nodes(qmp: Qmp) -> dict[str, Json]:
@@ -69,7 +69,7 @@ def devices(qmp: Qmp) -> Iterator[Device]:
         level, chain = top, [top.get("node-name", "")]
         while run_of(chain[-1]) and "parent" in level:  # QMP's word for the node below
             level = level["parent"]
-            chain.append(level["node-name"])
+            chain.append(level.get("node-name", ""))
         path = top.get("qdev", "")
         given_id = path.removeprefix("/machine/peripheral/").removesuffix("/virtio-backend")
         names = (top.get("device", ""), given_id, path)

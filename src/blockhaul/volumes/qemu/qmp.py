@@ -16,6 +16,7 @@ from typing import Any
 from blockhaul.runtime.backoff import pauses
 from blockhaul.runtime.errors import VolumeError
 from blockhaul.runtime.text import path_text
+from blockhaul.volumes.qemu.replies import checked_result
 
 GREETING_TIMEOUT = 30.0
 COMMAND_TIMEOUT = 120.0  # some commands wait for the guest's I/O
@@ -86,7 +87,7 @@ class Qmp:
             case {"error": {"class": str(kind), "desc": str(reason)}}:
                 raise RefusedError(command, kind, reason)
             case {"return": result} if "error" not in reply:
-                return result
+                return checked_result(command, result)
         raise self._not_qmp()
 
     def transaction(self, actions: Sequence[tuple[str, Json]]) -> None:

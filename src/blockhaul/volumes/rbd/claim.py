@@ -12,7 +12,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from blockhaul.runtime.errors import BusyError
+from blockhaul.runtime.errors import BusyError, VolumeError
 from blockhaul.volumes.rbd.library import ffi
 from blockhaul.volumes.rbd.place import Place
 
@@ -98,10 +98,14 @@ class _Claim:
             self._library.rados_watch_flush(self._cluster.handle)
 
 
-def _acknowledgements(reply: bytes) -> Iterator[tuple[int, str]]:
-    """The layout is documented with `rados_notify2`."""
-    (count,), position = struct.unpack_from("<I", reply), 4
-    for _ in range(count):
-        client, _cookie, length = struct.unpack_from("<QQI", reply, position)
-        position += 20 + length
-        yield client, reply[position - length : position].decode(errors="replace")
+def _acknowledgements(reply: bytes) -> list[tuple[int, str]]:
+    """The layout is documented with `rados_notify2`. An answer that is cut may be a rival's."""
+    answers, position = [], 4
+    with contextlib.suppress(struct.error):
+        for _ in range(*struct.unpack_from("<I", reply)):
+            client, _cookie, length = struct.unpack_from("<QQI", reply, position)
+            position += 20 + length
+            answers.append((client, reply[position - length : position].decode(errors="replace")))
+        if position <= len(reply):
+            return answers
+    raise VolumeError("Ceph's list of who is using the image is cut short; run this again")
