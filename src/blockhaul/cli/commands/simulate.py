@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 import time
 from argparse import Namespace
@@ -28,7 +27,6 @@ _MOST_NAMED = 10
 
 
 def simulate(arguments: Namespace) -> int:
-    logging.getLogger("blockhaul.fleet.spoke").addHandler(logging.NullHandler())  # staged mishaps
     if not 0 <= arguments.jobs <= MOST_JOBS:
         raise UsageError(f"--jobs must be from 0 to {MOST_JOBS:,}")
     shares = (arguments.failures, arguments.hangs, arguments.crashes, arguments.disconnections)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import logging
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -21,6 +22,7 @@ from blockhaul.runtime.addresses import allow_connections
 from blockhaul.runtime.errors import BlockhaulError, UsageError
 
 MOST_SPOKES = 25_000  # each takes a port
+_STAGED_MISHAPS = logging.NullHandler()  # or Python would print each site's warnings
 MOST_JOBS = 1_000_000
 
 _JOINING_AT_ONCE = 32
@@ -174,6 +176,7 @@ async def simulation(
     With `revoking` they leave for good at the end, or the hub would miss them for ever.
     """
     _allow_files(plan.spokes)
+    logging.getLogger("blockhaul.fleet.spoke").addHandler(_STAGED_MISHAPS)
     async with open_session(ca_file) as session:
         urls, job_prefix = [hub.url for hub in hubs], f"sim-{secrets.token_hex(6)}-"
         world = World(session, urls, plan.script, plan.timing, Ledger(), job_prefix)
