@@ -122,6 +122,7 @@ FILES = list(GROUP | GROUP_V1)
 def cgroup_files(data):
     """Every group has the same files. Whatever they hold, a job gets a budget."""
     files = dict(zip(FILES, data.split(b"\f"), strict=False))
+    files["cgroup"] = files["cgroup"][:512]  # memory goes with the square of a group's depth
     with (
         mock.patch.object(Path, "read_bytes", lambda path: files.get(path.name, b"")),
         mock.patch.object(machine, "_groups", machine._groups.__wrapped__),
