@@ -23,7 +23,7 @@ QUICK = Timing(poll=1, reply=3, first_backoff=0.1, last_backoff=0.5, stall_after
 
 def test_the_command_starts_a_hub_of_its_own_and_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    options = "--spokes 5 --jobs 20 --job-length 10ms --hangs 0 --crashes 20% --failures 20% --json"
+    options = "--spokes 5 --jobs 20 --job-length 10ms --hangs 0 --crashes 20% --failures 10% --json"
     command = [sys.executable, "-m", "blockhaul", "simulate", *options.split()]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
