@@ -53,8 +53,10 @@ def test_enrolment_survives_a_lost_reply_and_happens_once_for_each_token(site, m
             async with running(site, hub, token):
                 await until(lambda: hub.refused)
             hub.refusals.clear()
+            (left_by_a_kill := site.folder / "state/jobs/.blockhaul-partial-0").touch()
             async with running(site, hub, token):
                 await until(lambda: hub.inventories)
+                assert not left_by_a_kill.exists()
                 with pytest.raises(BlockhaulError, match="another spoke is running"):
                     await serving(site, hub)
             assert len(set(hub.enrolments)) == 1

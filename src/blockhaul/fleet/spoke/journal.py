@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from blockhaul.fleet.protocol import Order, Report
-from blockhaul.runtime.newfile import NewFile
+from blockhaul.runtime.newfile import TEMPORARY_PREFIX, NewFile
 
 _MOST_CLOSED = 1000
 _log = logging.getLogger(__name__)
@@ -71,6 +71,12 @@ class DirectoryJournal(Journal):
 
     def _path_of(self, job: str) -> Path:
         return self._folder / f"{hashlib.sha256(job.encode()).hexdigest()[:32]}.json"
+
+
+def remove_unfinished(folder: Path) -> None:
+    """What a kill left of `write_durably`. Only for the spoke that holds the directory."""
+    for path in folder.glob(f"{TEMPORARY_PREFIX}*"):
+        path.unlink()
 
 
 def write_durably(path: Path, content: bytes) -> None:

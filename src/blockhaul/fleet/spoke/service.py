@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from blockhaul.fleet.spoke.core import Spoke
 from blockhaul.fleet.spoke.identity import enrolled
-from blockhaul.fleet.spoke.journal import DirectoryJournal
+from blockhaul.fleet.spoke.journal import DirectoryJournal, remove_unfinished
 from blockhaul.fleet.spoke.link import HubLink, open_session
 from blockhaul.fleet.spoke.real import RealEngine
 from blockhaul.fleet.spoke.settings import Settings
@@ -33,6 +33,7 @@ async def serve(settings: Settings, token_file: str | None) -> None:
             identity = await enrolled(settings, session, token_file)
             link = HubLink(session, settings.hubs, identity.credential, settings.timing)
             engine = RealEngine(settings, identity.name, metrics.meters if metrics else ())
+            remove_unfinished(state / "jobs")
             journal = DirectoryJournal(state / "jobs")
             _log.info("spoke %s is connecting to %s", identity.name, ", ".join(settings.hubs))
             spoke = Spoke(link, engine, journal, settings.timing)
