@@ -14,6 +14,7 @@ from blockhaul.gateway.connections import Connections
 from blockhaul.gateway.service import Service
 from blockhaul.gateway.setup import Setup
 from blockhaul.rdma.server import RdmaServer
+from blockhaul.runtime.buffers import give_back_memory
 from blockhaul.runtime.threads import in_thread
 from blockhaul.runtime.units import counted
 from blockhaul.runtime.watched import REFRESH_EVERY
@@ -25,6 +26,7 @@ REQUEST_THREADS = 64
 _OPERATORS_CONNECTIONS = 32
 _LOG_INTERVAL = 0.2
 _SECONDS_TO_FLUSH = 2
+_TIDY_EVERY = 60
 _log = logging.getLogger(__name__)
 
 
@@ -64,7 +66,7 @@ class _Worker:
         operators = Connections(service.probes.answer, _OPERATORS_CONNECTIONS, timeout)
         siblings = Connections(service.for_siblings, settings.max_connections, timeout)
         service.metrics.gauge("connections", "Open connections", lambda: tenants.count)
-        chores = [self._watch_files(), self._write_log()]
+        chores = [self._watch_files(), self._write_log(), self._tidy_memory()]
         chores += [each.drop_silent() for each in (tenants, operators, siblings)]
         if setup.metrics_listener:
             chores.append(operators.accept(setup.metrics_listener))
@@ -122,6 +124,12 @@ class _Worker:
                 )
                 await in_thread(refresh)
             await asyncio.sleep(REFRESH_EVERY)
+
+    async def _tidy_memory(self) -> None:
+        """Each request that breaks off leaves a cycle, and Python would let thousands pile up."""
+        while True:
+            await asyncio.sleep(_TIDY_EVERY)
+            give_back_memory()
 
     async def _write_log(self) -> None:
         while True:

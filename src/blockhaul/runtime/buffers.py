@@ -27,7 +27,7 @@ def allocate(size: int) -> memoryview:
 
 
 def give_back_memory() -> None:
-    """For a service, after a job. Neither Python nor glibc would do it while the service idles."""
+    """For a service. Neither Python nor glibc would do it while the service idles."""
     gc.collect()  # an error and its frames form a cycle, which holds the job's buffers
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # musl keeps nothing back
         trim(0)
