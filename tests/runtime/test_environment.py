@@ -6,6 +6,7 @@ from blockhaul.volumes.lvm import commands
 from blockhaul.volumes.qemu import image_tools
 
 SECRETS = ("BLOCKHAUL_PASSWORD", "AWS_SECRET_ACCESS_KEY")
+CHAIN = '[{"filename": "/a", "format": "raw", "virtual-size": 512}]'
 RUNS = {
     "virsh": lambda: virsh.virsh("uri"),
     "libvirt's qemu-img": lambda: checkpoints.image_chain(Disk("vda", "raw", "/a", None, True)),
@@ -17,7 +18,7 @@ RUNS = {
 @pytest.mark.parametrize("tool", RUNS)
 def test_a_tool_inherits_no_secret(tool, tmp_path, monkeypatch):
     for program in ("virsh", "qemu-img", "lvm"):
-        (tmp_path / program).write_text(f"#!/bin/sh\nexport -p >{tmp_path}/seen; echo []\n")
+        (tmp_path / program).write_text(f"#!/bin/sh\nexport -p >{tmp_path}/seen; echo '{CHAIN}'\n")
         (tmp_path / program).chmod(0o755)
     for name in (*SECRETS, "HARMLESS"):
         monkeypatch.setenv(name, "value")
