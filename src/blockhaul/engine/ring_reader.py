@@ -12,7 +12,8 @@ from blockhaul.volumes.base import Volume
 
 RING_SIZE = READS_AHEAD * READ_SIZE
 MOST_READS_AHEAD = 16  # of small ones; large ones fill the ring first
-_ZEROS_TO_SKIM = 128 * MIB  # a skim that meets data has read up to a ring of it in vain
+_ZEROS_TO_SKIM = 128 * MIB  # a skim that meets data has read a little of it in vain
+_SKIMMERS = 2  # for each worker; the buffers of more would not stay in the CPU's cache
 
 Reads = Iterator[tuple[range, memoryview | None]]
 """Runs of blocks, with None if they are all zeros. A view is valid until the next is asked for."""
@@ -81,7 +82,7 @@ class RingReader:
         Handing a read to a thread costs more than a fast device takes to give zeros. So each
         thread reads on through its own part, into one buffer.
         """
-        step = -(-len(run) // READS_AHEAD)
+        step = -(-len(run) // _SKIMMERS)
         parts = [run[start : start + step] for start in range(0, len(run), step)]
         skims = [
             self._threads.submit(
