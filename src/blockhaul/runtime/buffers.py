@@ -14,7 +14,8 @@ MIB = 1 << 20
 GIB = 1 << 30
 
 _ZEROS = bytes(4 * KIB)
-_memcmp = ctypes.CDLL(None).memcmp
+_libc = ctypes.CDLL(None)
+_memcmp = _libc.memcmp
 _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
 
@@ -29,7 +30,7 @@ def allocate(size: int) -> memoryview:
 def give_back_memory() -> None:
     """For a service. Neither Python nor glibc would do it while the service idles."""
     gc.collect()  # an error and its frames form a cycle, which holds the job's buffers
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # musl keeps nothing back
+    if trim := getattr(_libc, "malloc_trim", None):  # musl keeps nothing back
         trim(0)
 
 
