@@ -1,5 +1,6 @@
 """Directories and streams on the command line."""
 
+import contextlib
 import io
 import os
 import re
@@ -14,6 +15,8 @@ import psutil
 import pytest
 
 from blockhaul.trees.local import LocalTree
+from blockhaul.volumes.source import Request
+from blockhaul.volumes.tree_sources import CommandSource
 from tests.cli.harness import REPO, command, flip_a_bit, holds, on_terminal
 from tests.files.trees import fill, state
 from tests.support.programs import require
@@ -191,6 +194,34 @@ def test_an_interrupt_ends_the_command_and_makes_no_snapshot(cli, output):
         assert process.wait(60) == 130
     assert not psutil.pid_exists(int(Path("pid").read_text()))
     assert cli("snapshots", "--json").json == []
+
+
+def test_an_interrupt_while_a_command_is_being_started_keeps_it_from_running(cli, monkeypatch):
+    started = []
+
+    def interrupted(process):
+        started.append(process)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(subprocess.Popen, "__enter__", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        CommandSource("touch ran").capture(Request(None, print)).__enter__()
+    started[0].communicate(timeout=60)  # closes its stdin, as our exit would
+    assert not Path("ran").exists()
+
+
+def test_an_interrupted_command_is_reaped_even_if_popen_has_no_patience_left(monkeypatch):
+    started = []
+    monkeypatch.setattr(subprocess.Popen, "__enter__", lambda it: started.append(it) or it)
+    capture = CommandSource("exec sleep 120").capture(Request(None, print))
+    with contextlib.suppress(KeyboardInterrupt), capture:
+        started[0]._sigint_wait_secs = 0  # as after an interrupt within `wait`
+        raise KeyboardInterrupt
+    assert started[0].returncode == -signal.SIGKILL
+
+
+def test_a_command_has_an_empty_stdin(cli):
+    assert cli("backup", "--command", "wc -c", "--name", "count", "--json").json["bytes_read"] == 2
 
 
 @pytest.mark.parametrize("option", ["--command", "--pre-command", "--post-command"])

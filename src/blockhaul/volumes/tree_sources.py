@@ -20,6 +20,8 @@ from blockhaul.volumes.file import explained, file_identity
 from blockhaul.volumes.source import Capture, CapturedTree, Request, Source
 
 _STREAM = "stream"
+# An interrupt may come before there is a process id to kill, so the command waits for our word.
+_ON_OUR_WORD = 'read -r _ && exec "$@" </dev/null'
 # A snapshot of a disk in use may hold a file's new times with its old data, for this many seconds.
 _WRITE_BACK = 300
 
@@ -124,16 +126,19 @@ class CommandSource(Source):
             request.warn("bash is not installed, so a failure within a pipeline goes unseen")
         words = [shell, "-o", "pipefail"] if shell else ["/bin/sh"]
         with subprocess.Popen(
-            [*words, "-c", self._command],
+            [*words, "-c", _ON_OUR_WORD, "blockhaul", *words, "-c", self._command],
             bufsize=0,
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=for_users_command(),
             start_new_session=True,
         ) as process:
             try:
+                with contextlib.suppress(BrokenPipeError):  # its status will say why
+                    cast(BinaryIO, process.stdin).write(b"\n")
                 tree = StreamTree(cast(BinaryIO, process.stdout), require_success)
                 yield Capture([], trees=[CapturedTree(_STREAM, tree)])
             finally:
                 if process.returncode is None:
                     os.killpg(process.pid, signal.SIGKILL)
+                    process.wait()  # after an interrupt, Popen itself would not
