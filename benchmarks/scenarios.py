@@ -75,16 +75,18 @@ def sparse_20(bench: Bench) -> Samples:
 def zeros(bench: Bench) -> Samples:
     """Loop devices, beside bare direct reads of them. One lies over 8 GiB of zeros on the disk.
     The other lies over 64 GiB of holes, so that a read only clears memory. The cache is always
-    cold. The CPU times leave out the kernel's loop threads."""
+    cold. The floor is a bare read that also tests the bytes. The CPU times leave out the kernel's
+    loop threads."""
     for case, gib, make in (("disk", 8, workloads.written_zeros), ("memory", 64, workloads.holes)):
         size = bench.workloads.scaled(gib * GIB)
         backing = make(bench.scratch / "zeros.img", size)
         cold = replace(bench, warm=False)
         with workloads.loop_device(backing) as device, cold.trial(US) as trial:
-            for threads in ("1", "2", "4"):
-                command = Command([sys.executable, "-m", "benchmarks.bare_read", device, threads])
-                sample, _ = trial.time(command, device, "none")
-                yield Key(case, "read", f"bare read x{threads}"), sample
+            read_it = [sys.executable, "-m", "benchmarks.bare_read", device]
+            for label, words in (("bare read", []), ("floor", ["test"])):
+                for threads in ("1", "2", "4"):
+                    sample, _ = trial.time(Command([*read_it, threads, *words]), device, "none")
+                    yield Key(case, "read", f"{label} x{threads}"), sample
             yield Key(case, "backup", US.label), trial.backup(device)
             assert trial.last
             if (read := json.loads(trial.last.output)["bytes_read"]) < size:
