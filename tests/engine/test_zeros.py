@@ -4,9 +4,11 @@ import random
 
 import pytest
 
-from blockhaul import Volume
-from blockhaul.engine.ring_reader import RING_SIZE
-from blockhaul.runtime.buffers import KIB, MIB, fill_zeros
+from blockhaul import CancelledError, Volume
+from blockhaul.engine.ring_reader import RING_SIZE, RingReader, ZeroStreak
+from blockhaul.runtime.buffers import KIB, MIB, allocate, fill_zeros
+from blockhaul.runtime.job import Job
+from blockhaul.runtime.pool import Pool
 from tests.support.rig import Rig
 from tests.support.volumes import SparseVolume
 
@@ -40,12 +42,21 @@ def test_a_skim_misses_no_byte(block_size, monkeypatch):
 
 
 def test_zeros_are_read_once_and_handed_over_in_long_stretches(rig, monkeypatch):
-    from blockhaul.runtime.pool import Pool
-
     tasks, submit = [], Pool.submit
     monkeypatch.setattr("blockhaul.engine.ring_reader._ZEROS_TO_SKIM", MIB)
     monkeypatch.setattr(Pool, "submit", lambda *call: tasks.append(0) or submit(*call))
-    device = Device(1024 * MIB, [])
+    device = Device(2048 * MIB, [])
     result = rig.backup(device, block_size=256 * KIB)
     assert result.bytes_zero == sum(device.lengths) == device.size
-    assert len(tasks) < len(device.lengths) / 2
+    assert len(tasks) < len(device.lengths) / 4
+
+
+def test_a_skim_stops_with_its_job():
+    job, device, streak = Job(), Device(1024 * MIB, []), ZeroStreak()
+    streak.length, read = device.size, device.read_into
+    device.read_into = lambda *call: (read(*call), job.fail(CancelledError("stop")))
+    with Pool(job, 2, "read") as threads:
+        reader = RingReader(job, device, MIB, allocate(RING_SIZE), threads, streak)
+        with pytest.raises(CancelledError):
+            list(reader.read([range(1024)]))
+    assert 1 <= len(device.lengths) <= 2

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from blockhaul.engine.runs import cut
 from blockhaul.runtime.budget import READ_SIZE, READS_AHEAD
 from blockhaul.runtime.buffers import MIB, is_zero, part_of
+from blockhaul.runtime.job import Job
 from blockhaul.runtime.pool import Pool
 from blockhaul.volumes.base import Volume
 
@@ -24,13 +25,24 @@ class ZeroStreak:
 
     length = 0  # a lost update only moves the start of skimming
 
+    @property
+    def is_long(self) -> bool:
+        return self.length >= _ZEROS_TO_SKIM
+
 
 class RingReader:
     """Reads runs of blocks into a ring, as far ahead of its caller as the ring has room."""
 
     def __init__(
-        self, volume: Volume, block_size: int, ring: memoryview, threads: Pool, streak: ZeroStreak
+        self,
+        job: Job,
+        volume: Volume,
+        block_size: int,
+        ring: memoryview,
+        threads: Pool,
+        streak: ZeroStreak,
     ) -> None:
+        self._job = job
         self._volume = volume
         self._block_size = block_size
         self._ring = ring
@@ -44,11 +56,12 @@ class RingReader:
         for run in runs:
             if read := self._volume.instant_reader(run.start * block_size, self.length(run)):
                 yield from self._drain()
+                self._streak.length = 0  # nothing here needs a thread
                 for piece in self._pieces(run):
                     data = self._ring[: self.length(piece)]
                     read(data, piece.start * block_size)
                     yield piece, None if is_zero(data) else data
-            elif self._streak.length >= _ZEROS_TO_SKIM and self.length(run) >= RING_SIZE:
+            elif self._streak.is_long and self.length(run) >= RING_SIZE:
                 yield from self._drain()
                 for zeros, rest in self._skim(run):
                     yield zeros, None
@@ -97,6 +110,7 @@ class RingReader:
         """How many of its first blocks are known to be zeros."""
         start, length = part.start * self._block_size, self.length(part)
         for done in range(0, length, READ_SIZE):
+            self._job.check()
             if not self._holds_zeros(buffer[: length - done], start + done):
                 return done // self._block_size
         return len(part)

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from blockhaul.engine.leaves import Leaf
 from blockhaul.engine.ring_reader import MOST_READS_AHEAD, RING_SIZE, Reads, RingReader, ZeroStreak
+from blockhaul.engine.runs import merged
 from blockhaul.runtime.budget import READ_SIZE
 from blockhaul.runtime.buffers import MIB, BufferPool, is_zero
 from blockhaul.runtime.job import Job
@@ -25,6 +26,7 @@ Pieces = Iterator[tuple[range, memoryview]]
 # A unit is one worker's task. Sparse leaves are grouped, so that their reads overlap and a small
 # backup fills one pack, not one for each worker.
 _UNIT_SIZE = 32 * MIB
+_UNIT_OF_ZEROS = 128 * MIB  # these go so quickly that handing a unit over would show
 _UNIT_LEAVES = 64
 
 
@@ -58,15 +60,15 @@ def scan_pieces(
 
     def run_unit(unit: list[Leaf]) -> _Result:
         with rings.borrow() as ring, job.span("unit", leaf=unit[0].number):
-            runs = (run for leaf in unit for run in leaf.reads)
-            reader = RingReader(volume, block_size, ring, readers, streak)
+            runs = merged(run for leaf in unit for run in leaf.reads)
+            reader = RingReader(job, volume, block_size, ring, readers, streak)
             return work(unit, _counted(job, reader.read(runs), reader.length))
 
     with (
         Pool(job, workers * MOST_READS_AHEAD, "read") as readers,
         Pool(job, workers, "work") as pool,
     ):
-        yield pool.map(run_unit, _units(leaves, block_size), ahead=2 * workers + 2)
+        yield pool.map(run_unit, _units(leaves, block_size, streak), ahead=2 * workers + 2)
 
 
 def _counted(job: Job, reads: Reads, length: Callable[[range], int]) -> Pieces:
@@ -104,12 +106,12 @@ def blocks_in(job: Job, run: range, data: memoryview, block_size: int) -> list[B
     return blocks
 
 
-def _units(leaves: Iterable[Leaf], block_size: int) -> Iterator[list[Leaf]]:
+def _units(leaves: Iterable[Leaf], block_size: int, streak: ZeroStreak) -> Iterator[list[Leaf]]:
     unit, size = [], 0
     for leaf in leaves:
         unit.append(leaf)
         size += sum(map(len, leaf.reads)) * block_size
-        if size >= _UNIT_SIZE or len(unit) == _UNIT_LEAVES:
+        if size >= (_UNIT_OF_ZEROS if streak.is_long else _UNIT_SIZE) or len(unit) == _UNIT_LEAVES:
             yield unit
             unit, size = [], 0
     if unit:
