@@ -9,24 +9,19 @@ import os
 import re
 import secrets
 import shutil
-import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from benchmarks.soak.run import PATIENCE, SoakError, wait_for
+from benchmarks.soak.run import PATIENCE, SoakError
 from benchmarks.soak.services import Service, page, spare_port
 from blockhaul.fleet.client import HubClient
 from blockhaul.fleet.records import NewEnrolments
-from blockhaul.gateway.worker import REQUEST_THREADS
 from tests.support import minio
 from tests.support.ceph import run_ceph
-from tests.support.gateway import BUCKET, Gateway, secret_of, write_tenants
+from tests.support.gateway import BUCKET, secret_of, write_tenants
 from tests.support.postgres import running_postgres
 
 STEADY, VICTIM = SIDES = "steady", "victim"
@@ -76,7 +71,6 @@ class Lab:
         self._start_gateways()
         self._start_hubs()
         self.command("init")
-        self._fill_the_gateways_pool()
 
     def environment(self, tenant: str | None = None, gateway: str = STEADY) -> dict[str, str]:
         """With no tenant, it leads straight to MinIO."""
@@ -189,20 +183,6 @@ class Lab:
             command = [*BLOCKHAUL, "gateway", f"s3://{BUCKET}", "--tenants", tenants]
             command += ["--listen", port, "--access-log", self.access_log(side)]
             self.add(name, command, self.environment(), _answers(port, "/healthz")).start()
-
-    def _fill_the_gateways_pool(self) -> None:
-        """It starts its threads at need, so each worse outage would look like a leak."""
-        gateway, store = self.services[f"gateway-{STEADY}"], self.services["minio"].process
-        client = Gateway(self._url(gateway.name), "", gateway.process, gateway.folder, "", None)
-        threads = psutil.Process(gateway.process.pid).num_threads
-        with ThreadPoolExecutor(REQUEST_THREADS) as pool:
-            store.send_signal(signal.SIGSTOP)
-            try:
-                for _ in range(REQUEST_THREADS):
-                    pool.submit(client.request, "HEAD", f"/{BUCKET}/{PREFIX}/config")
-                wait_for("the gateway to start its threads", lambda: threads() > REQUEST_THREADS)
-            finally:
-                store.send_signal(signal.SIGCONT)
 
     def _start_hubs(self) -> None:
         database = self.stack.enter_context(running_postgres(self.folder))

@@ -86,6 +86,19 @@ def test_a_rate_spaces_requests_out(admission, monkeypatch):
     assert waits == [15, 31, 47]
 
 
+def test_shrinking_drops_free_buffers_and_keeps_those_that_are_lent(admission):
+    async def borrow():
+        return [await admission.borrow(tenant("a"), MIB - 1) for _ in range(4)]
+
+    loans = asyncio.run(borrow())
+    for loan in loans:
+        loan.buffer[:] = b"x" * (MIB - 1)
+    loans[0].give_back()
+    loans[2].give_back()
+    admission.shrink()
+    assert [set(loan.buffer) for loan in loans] == [{0}, set(b"x"), {0}, set(b"x")]
+
+
 def test_no_tenant_takes_all_buffers_and_the_one_that_holds_least_goes_first(admission):
     async def scene():
         greedy = [await admission.borrow(tenant("a"), MIB) for _ in range(6)]

@@ -201,6 +201,20 @@ def test_metrics_and_reloads_go_on_while_the_store_hangs(minio, s3_location, tmp
 
 
 @pytest.mark.slow
+def test_an_idle_gateway_gives_back_the_threads_of_a_burst(tmp_path):
+    with run_gateway(tmp_path) as gateway:
+        process = psutil.Process(gateway.process.pid)
+
+        def put(number):
+            return gateway.request("PUT", f"/backups/{number}", bytes(2 * MIB)).status
+
+        with ThreadPoolExecutor(32) as pool:
+            assert set(pool.map(put, range(32))) == {200}
+        wait_until(lambda: process.num_threads() == 1, 120)
+        assert put("later") == 200
+
+
+@pytest.mark.slow
 def test_a_put_is_answered_only_after_its_file_and_its_name_are_synced(tmp_path):
     require("strace")
     trace = tmp_path / "trace"

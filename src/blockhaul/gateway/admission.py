@@ -7,6 +7,7 @@ waits is not read, so TCP holds its client back.
 import asyncio
 import contextlib
 import math
+import re
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -15,7 +16,7 @@ from typing import NamedTuple
 from blockhaul.gateway.ledger import Ledger
 from blockhaul.gateway.refusals import S3Error
 from blockhaul.gateway.tenants import Tenant
-from blockhaul.runtime.buffers import KIB, allocate, part_of
+from blockhaul.runtime.buffers import KIB, allocate, give_back_pages, part_of
 from blockhaul.runtime.errors import UsageError
 from blockhaul.runtime.units import size_text
 
@@ -114,6 +115,11 @@ class Admission:
             yield buffer
         finally:
             give_back()
+
+    def shrink(self) -> None:
+        """Or the process would stay as large as it was in its busiest moment."""
+        for free in re.finditer(b"\0+", bytes(self._taken)):
+            give_back_pages(self._region, free.start() * _GRAIN, len(free[0]) * _GRAIN)
 
     def _may_wait(self, tenant: Tenant) -> bool:
         most = self._most_waiting

@@ -39,7 +39,7 @@ class Service:
         settings = setup.settings
         self._backend = backend = open_backend(settings.store)
         memory = settings.memory or backend.default_memory
-        admission = Admission(
+        self.admission = admission = Admission(
             setup.ledger, memory, settings.max_connections // 2, settings.patience
         )
         self._quotas = Quotas(setup.ledger, backend, setup.tenants, settings.patience, self._warn)

@@ -14,7 +14,7 @@ from blockhaul.gateway.connections import Connections
 from blockhaul.gateway.service import Service
 from blockhaul.gateway.setup import Setup
 from blockhaul.rdma.server import RdmaServer
-from blockhaul.runtime.buffers import give_back_memory
+from blockhaul.runtime.buffers import TIDY_EVERY, give_back_memory
 from blockhaul.runtime.threads import in_thread
 from blockhaul.runtime.units import counted
 from blockhaul.runtime.watched import REFRESH_EVERY
@@ -26,7 +26,6 @@ REQUEST_THREADS = 64
 _OPERATORS_CONNECTIONS = 32
 _LOG_INTERVAL = 0.2
 _SECONDS_TO_FLUSH = 2
-_TIDY_EVERY = 60
 _log = logging.getLogger(__name__)
 
 
@@ -41,12 +40,17 @@ def work(setup: Setup, process: int, on_ready: Callable[[], object], parent: int
     )
     # Not `asyncio.run`, which would wait at its end for threads that a dead store holds.
     loop = uvloop.new_event_loop()
-    loop.set_default_executor(ThreadPoolExecutor(REQUEST_THREADS, "blockhaul-gateway"))
     try:
         if loop.run_until_complete(_Worker(setup, process).run(rdma, on_ready, parent)):
             rdma.close()
     finally:
         loop.close()
+
+
+def _new_request_threads() -> ThreadPoolExecutor:
+    threads = ThreadPoolExecutor(REQUEST_THREADS, "blockhaul-gateway")
+    asyncio.get_running_loop().set_default_executor(threads)
+    return threads
 
 
 class _Worker:
@@ -61,12 +65,14 @@ class _Worker:
     ) -> bool:
         """Returns whether every request has ended."""
         setup, settings, loop = self._setup, self._setup.settings, asyncio.get_running_loop()
+        self._threads = _new_request_threads()
         service, timeout = Service(setup, self._process, rdma), settings.client_timeout
         tenants = Connections(service.for_tenants, settings.max_connections, timeout)
         operators = Connections(service.probes.answer, _OPERATORS_CONNECTIONS, timeout)
         siblings = Connections(service.for_siblings, settings.max_connections, timeout)
         service.metrics.gauge("connections", "Open connections", lambda: tenants.count)
-        chores = [self._watch_files(), self._write_log(), self._tidy_memory()]
+        tidying = self._tidy_memory(service, lambda: not (tenants.busy or siblings.busy))
+        chores = [self._watch_files(), self._write_log(), tidying]
         chores += [each.drop_silent() for each in (tenants, operators, siblings)]
         if setup.metrics_listener:
             chores.append(operators.accept(setup.metrics_listener))
@@ -125,10 +131,14 @@ class _Worker:
                 await in_thread(refresh)
             await asyncio.sleep(REFRESH_EVERY)
 
-    async def _tidy_memory(self) -> None:
-        """Each request that breaks off leaves a cycle, and Python would let thousands pile up."""
+    async def _tidy_memory(self, service: Service, is_idle: Callable[[], bool]) -> None:
+        """A burst leaves buffers and threads behind, and each request that breaks off a cycle."""
         while True:
-            await asyncio.sleep(_TIDY_EVERY)
+            await asyncio.sleep(TIDY_EVERY)
+            if is_idle():  # or the threads that a hung store holds would add up
+                self._threads.shutdown(wait=False)
+                self._threads = _new_request_threads()
+            service.admission.shrink()
             give_back_memory()
 
     async def _write_log(self) -> None:

@@ -13,6 +13,9 @@ KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
 
+TIDY_EVERY = 30
+"""Seconds after which a service gives back the memory that a burst of work left it with."""
+
 _ZEROS = bytes(4 * KIB)
 _libc = ctypes.CDLL(None)
 _memcmp = _libc.memcmp
@@ -32,6 +35,12 @@ def give_back_memory() -> None:
     gc.collect()  # an error and its frames form a cycle, which holds the job's buffers
     if trim := getattr(_libc, "malloc_trim", None):  # musl keeps nothing back
         trim(0)
+
+
+def give_back_pages(whole: memoryview, start: int, length: int) -> None:
+    """That part of what `allocate` gave takes no memory until it is touched, and reads as zeros."""
+    assert isinstance(whole.obj, mmap.mmap)
+    whole.obj.madvise(mmap.MADV_DONTNEED, start, length)
 
 
 def part_of(whole: memoryview, start: int, length: int) -> memoryview:

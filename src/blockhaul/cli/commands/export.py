@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 import signal
 import time
@@ -26,6 +27,7 @@ from blockhaul.export.listening import checked_address
 from blockhaul.export.nvme import NamespaceEntry, SubsystemEntry, read_layout
 from blockhaul.export.nvme.subsystems import BLOCK_SIZES, check_nqn
 from blockhaul.runtime.addresses import check_free
+from blockhaul.runtime.buffers import TIDY_EVERY, give_back_memory
 
 _Served = tuple[Document, list[str]]
 
@@ -48,8 +50,10 @@ def export(arguments: argparse.Namespace) -> int:
                 print_json(document)
             else:
                 print_lines(*lines)
-            while True:
+            for second in itertools.count(1):
                 time.sleep(1)  # a signal that another thread takes wakes nobody
+                if second % TIDY_EVERY == 0:
+                    give_back_memory()
         except KeyboardInterrupt:
             signal.alarm(0)  # a flush may take long, and a second signal still ends it at once
     return _conclude([each for group in opened for each in group])
