@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import re
 import subprocess
 import sys
@@ -94,6 +95,7 @@ def test_snapshots_and_in_use_volumes_are_tracked_and_the_volume_can_go(cinder, 
     assert volume not in cinder.ceph.rbd("ls") + cinder.ceph.rbd("trash", "ls")
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="Cinder's NFS driver would call sudo")
 def test_a_file_is_read_in_full_and_deduped(cloud, cinder, api):
     larger, volume = api.start("volume", size=2, volume_type="file"), api.volume(kind="file")
     cinder.write(volume, 3 * MIB, noise(8 * MIB, 1))

@@ -4,9 +4,11 @@ import contextlib
 import random
 import socket
 import struct
+import time
 
 import pytest
 
+from blockhaul.export import sockets
 from blockhaul.export.request_buffers import Buffers
 from blockhaul.runtime.buffers import KIB, MIB
 from tests.export.nvme.rig import MemoryDisk, ending_of, eventually
@@ -126,6 +128,22 @@ def test_a_stalled_host_is_dropped_and_an_idle_one_is_not(
         eventually(lambda: warnings)
     assert f"did not {reason} within 1 s" in warnings[0]
     assert idle.read(0) == bytes(512)
+
+
+def test_a_stall_is_named_though_the_receiver_wakes_first(
+    serve, connect, warnings, clock, monkeypatch
+):
+    def shut_down_and_dawdle(connection, shut_down=sockets.shut_down):
+        shut_down(connection)
+        time.sleep(0.1)
+
+    queue = connect(serve(MemoryDisk(), timeout=1)).io_queue()
+    monkeypatch.setattr(sockets, "shut_down", shut_down_and_dawdle)
+    for _ in range(100):
+        queue.start(READ, blocks(0, 2048), length=MIB)
+    with clock.running():
+        eventually(lambda: warnings)
+    assert "did not take its data" in warnings[0]
 
 
 @pytest.mark.parametrize("sent", [b"", nvme.greeting()[:50], nvme.greeting()])

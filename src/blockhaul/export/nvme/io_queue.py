@@ -64,7 +64,6 @@ class IoQueue:
         self._lock = threading.Lock()
         self._room = _ROOM
         self._cramped: deque[_Task] = deque()
-        self._failure: Exception | None = None
 
     def run(self) -> None:
         heard_at = 0.0
@@ -83,7 +82,7 @@ class IoQueue:
                 else:
                     self._start(request)
         except ConnectionError as error:
-            raise self._failure or error from None
+            raise self._pair.link.failure or error from None
 
     def drain(self) -> None:
         """Once the link is closed, wait for the requests that are at a disk."""
@@ -229,9 +228,7 @@ class IoQueue:
                 self._execute(task)
                 self._finish(task)
         except Exception as error:  # the receiver reports it
-            if isinstance(error, TimeoutError) or not link.is_closed:
-                self._failure = error
-            link.close()
+            link.close(error)
 
     def _execute(self, task: _Task) -> None:
         request, second, caches = task.request, task.second, self._controller.caches_writes

@@ -23,6 +23,8 @@ class Link:
         self.timeout = timeout
         self.turn = threading.Lock()
         self.is_closed = False
+        self.failure: Exception | None = None
+        """Why it was closed. The receiving thread only sees that the connection has ended."""
         self._inbox = memoryview(bytearray(_INBOX_SIZE))
         self._start = self._end = 0
         self._deadline = 0.0
@@ -30,7 +32,9 @@ class Link:
         self._is_holding = False
         sockets.limit_waits(client, timeout)
 
-    def close(self) -> None:
+    def close(self, failure: Exception | None = None) -> None:
+        if not self.is_closed:
+            self.failure = failure
         self.is_closed = True
         sockets.shut_down(self._socket)
 
@@ -76,8 +80,9 @@ class Link:
     def send(self, pieces: Iterable[Bytes]) -> None:
         unsent, self._unsent = [*self._unsent, *pieces], []
         if unsent and not sockets.send_all(self._socket, unsent, time.monotonic() + self.timeout):
-            self.close()  # nothing may follow half a message
-            raise TimeoutError(f"it did not take its data within {self.timeout:g} s")
+            text = f"it did not take its data within {self.timeout:g} s"
+            self.close(TimeoutError(text))  # nothing may follow half a message
+            raise TimeoutError(text)
 
     def _fill(self, buffer: memoryview) -> None:
         self._deadline = self._deadline or time.monotonic() + self.timeout
