@@ -1,4 +1,7 @@
 import mmap
+import platform
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -80,3 +83,27 @@ def test_threads_slice_what_they_borrow_from_an_arena_side_by_side():
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(slice_away, range(4)))
+
+
+_THREADS_THAT_ALLOCATE = """
+import ctypes, threading
+from blockhaul.runtime.buffers import limit_heaps
+
+limit_heaps()
+libc, together = ctypes.CDLL(None), threading.Barrier(6)
+work = lambda: (libc.malloc(5000), together.wait())
+threads = [threading.Thread(target=work) for _ in range(6)]
+[thread.start() for thread in threads], [thread.join() for thread in threads]
+libc.malloc_stats()
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc has these heaps")
+@pytest.mark.parametrize(("chosen", "heaps"), [(None, 2), ("4", 4)])
+def test_a_service_has_two_heaps_unless_its_operator_chose(monkeypatch, chosen, heaps):
+    monkeypatch.delenv("MALLOC_ARENA_MAX", raising=False)
+    if chosen:
+        monkeypatch.setenv("MALLOC_ARENA_MAX", chosen)
+    command = [sys.executable, "-c", _THREADS_THAT_ALLOCATE]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stderr.count("Arena ") == heaps

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import signal
 import socket
 import subprocess
@@ -36,7 +35,6 @@ class _Child:
                 stdin=theirs.fileno(),
                 stdout=theirs.fileno(),
                 stderr=theirs.fileno(),
-                env={"MALLOC_ARENA_MAX": "2", **os.environ},  # its threads are many
                 start_new_session=True,  # it stops when we do, and no sooner
             )
         LOG.info("blockhaul's engine is process %d", self.process.pid)

@@ -14,7 +14,7 @@ from blockhaul.gateway.connections import Connections
 from blockhaul.gateway.service import Service
 from blockhaul.gateway.setup import Setup
 from blockhaul.rdma.server import RdmaServer
-from blockhaul.runtime.buffers import TIDY_EVERY, give_back_memory
+from blockhaul.runtime.buffers import TIDY_EVERY, give_back_memory, limit_heaps
 from blockhaul.runtime.threads import in_thread
 from blockhaul.runtime.units import counted
 from blockhaul.runtime.watched import REFRESH_EVERY
@@ -31,6 +31,7 @@ _log = logging.getLogger(__name__)
 
 def work(setup: Setup, process: int, on_ready: Callable[[], object], parent: int | None) -> None:
     """`parent` is a pipe that closes when the process that started this one ends."""
+    limit_heaps()
     settings = setup.settings
     rdma = RdmaServer(
         settings.rdma_transports,

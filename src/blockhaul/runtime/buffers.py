@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import mmap
+import os
 import threading
 from collections.abc import Callable, Iterator
 
@@ -17,6 +18,7 @@ TIDY_EVERY = 30
 """Seconds after which a service gives back the memory that a burst of work left it with."""
 
 _ZEROS = bytes(4 * KIB)
+_M_ARENA_MAX = -8
 _libc = ctypes.CDLL(None)
 _memcmp = _libc.memcmp
 _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
@@ -28,6 +30,15 @@ def allocate(size: int) -> memoryview:
     with contextlib.suppress(OSError):  # a kernel without huge pages
         region.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(region)
+
+
+def limit_heaps() -> None:
+    """For a service, before it starts threads.
+
+    glibc would make eight heaps for each core. Each keeps megabytes that no trim takes.
+    """
+    if "MALLOC_ARENA_MAX" not in os.environ and (set_option := getattr(_libc, "mallopt", None)):
+        set_option(_M_ARENA_MAX, 2)
 
 
 def give_back_memory() -> None:

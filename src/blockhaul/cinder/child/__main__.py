@@ -12,9 +12,11 @@ import msgspec
 from blockhaul.cinder.child.server import Server
 from blockhaul.cinder.messages import Settings
 from blockhaul.runtime import cpu_clock
+from blockhaul.runtime.buffers import limit_heaps
 
 
 def main() -> None:
+    limit_heaps()
     logging.basicConfig(format="%(levelname)s %(message)s")
     logging.getLogger("blockhaul").setLevel(logging.INFO)
     control = socket.socket(fileno=sys.stdin.fileno())

@@ -27,12 +27,13 @@ from blockhaul.export.listening import checked_address
 from blockhaul.export.nvme import NamespaceEntry, SubsystemEntry, read_layout
 from blockhaul.export.nvme.subsystems import BLOCK_SIZES, check_nqn
 from blockhaul.runtime.addresses import check_free
-from blockhaul.runtime.buffers import TIDY_EVERY, give_back_memory
+from blockhaul.runtime.buffers import TIDY_EVERY, give_back_memory, limit_heaps
 
 _Served = tuple[Document, list[str]]
 
 
 def export(arguments: argparse.Namespace) -> int:
+    limit_heaps()
     layout = _layout(arguments)
     with contextlib.ExitStack() as stack:
         meters = getattr(arguments, "meters", ())

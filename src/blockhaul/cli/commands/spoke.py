@@ -11,6 +11,7 @@ from blockhaul.cli.output import print_json, print_lines, print_table, say
 from blockhaul.cli.progress import Reporter
 from blockhaul.cli.statuses import DONE, FAILED
 from blockhaul.cli.until_stopped import run_until_stopped
+from blockhaul.runtime.buffers import limit_heaps
 from blockhaul.runtime.extras import needing
 from blockhaul.runtime.logs import logging_to_stderr
 from blockhaul.runtime.priority import lower_priority
@@ -31,6 +32,7 @@ def spoke(arguments: Namespace) -> int:
     )
     if arguments.check:
         return asyncio.run(_check(settings, as_json=arguments.json))
+    limit_heaps()
     if settings.file.background and (error := lower_priority()):
         say(f"warning: the spoke could not take the lowest priority ({error}); use the limits")
     with logging_to_stderr(quiet=arguments.quiet), listening("spoke", settings.budget):
