@@ -92,7 +92,7 @@ def print_tables(run: Run, ledger: Ledger, growth: Growth) -> None:
     for title, counts in [("event", run.counts), ("setback that was overcome", ledger.setbacks)]:
         print(f"\n| {title} | count |\n|---|---:|")
         print(*(f"| {what} | {count:,} |" for what, count in sorted(counts.items())), sep="\n")
-    print(f"\n| process, in each third | {' | '.join(Use._fields)} |\n|---|---:|---:|---:|---:|")
+    print(f"\n| process, in each third | {' | '.join(Use._fields)} |\n|---|" + "---:|" * 5)
     for name, samples in growth.samples.items():
         if len(samples) >= 3:
             columns = zip(*thirds(samples), strict=True)

@@ -2,11 +2,13 @@
 
 The first third of its life warms it up, and the last is held against the second. Memory goes by
 the lower quartile and the others by the least, which is about what the process keeps between jobs.
+A gateway is never between jobs, so the least of the sockets is held against their earlier median.
 """
 
 import contextlib
 import json
 import re
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,13 +22,16 @@ from benchmarks.soak.run import Run, SoakError
 LEAST_MINUTES = 15
 """In a shorter soak, pools and caches are still filling."""
 _EVERY = 2
+_POOL = 6  # the threads that the hub starts at need
 
 
 class Use(NamedTuple):
     memory: float
     """Resident, in MiB, but for files: the kernel drops those pages as it likes."""
     threads: float
-    descriptors: float
+    files: float
+    """Descriptors of all that is no socket."""
+    sockets: float
     children: float
 
 
@@ -41,7 +46,9 @@ def thirds(samples: list[Use]) -> list[Use]:
 
 def grown(samples: list[Use]) -> Iterator[str]:
     _, before, after = thirds(samples)
-    allowed = Use(max(3, 0.05 * before.memory), threads=2, descriptors=3, children=0)
+    middle = samples[len(samples) // 3 : 2 * len(samples) // 3]
+    before = before._replace(sockets=statistics.median(each.sockets for each in middle))
+    allowed = Use(max(3, 0.05 * before.memory), threads=_POOL, files=3, sockets=3, children=0)
     for what, old, new, most in zip(Use._fields, before, after, allowed, strict=True):
         if new - old > most:
             yield f"{what} grew from {old:.0f} to {new:.0f}"
@@ -75,4 +82,11 @@ def _use_of(process: psutil.Process) -> Use:
         status = Path(f"/proc/{process.pid}/status").read_text()
         memory = sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status))) / 1024
         children = len(process.children(recursive=True))
-        return Use(memory, process.num_threads(), process.num_fds(), children)
+        sockets = list(_are_sockets(process.pid))
+        return Use(memory, process.num_threads(), sockets.count(False), sum(sockets), children)
+
+
+def _are_sockets(pid: int) -> Iterator[bool]:
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            yield str(descriptor.readlink()).startswith("socket:")
