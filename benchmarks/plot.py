@@ -28,7 +28,7 @@ COLOURS = {"blockhaul": "#0b6bcb", "borg": "#9aa5b1", "restic": "#52606d", "kopi
 
 def seconds_by_tool(scenario: dict, case: str, step: str) -> dict[str, float]:
     rows = (row for row in scenario["rows"] if (row["case"], row["step"]) == (case, step))
-    found = {row["tool"].lower(): row["wall"] for row in rows}
+    found = {row["tool"].split()[0]: row["wall"] for row in rows}  # a setting may follow the name
     return {tool: found[tool] for tool in COLOURS if tool in found}
 
 
