@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from benchmarks import files, minio
 from benchmarks.measure import BenchmarkError, Command, Sample, run, settle
@@ -22,6 +22,7 @@ class Key(NamedTuple):
 
 
 Samples = Iterator[tuple[Key, Sample]]
+_Rival = TypeVar("_Rival")
 
 
 @contextlib.contextmanager
@@ -94,10 +95,14 @@ class Bench:
     number: int
 
     def in_turn(self, *tools: Tool) -> list[Tool]:
-        """Those that were asked for and are installed. Each run starts with the next one."""
+        """Those that were asked for and are installed."""
         chosen = [tool for tool in tools if tool.name in self.tools and tool.installed()]
-        first = self.number % max(1, len(chosen))
-        return chosen[first:] + chosen[:first]
+        return self.rotated(chosen)
+
+    def rotated(self, rivals: list[_Rival]) -> list[_Rival]:
+        """Each run starts with the next one, since whichever goes first tends to be slower."""
+        first = self.number % max(1, len(rivals))
+        return rivals[first:] + rivals[:first]
 
     @contextlib.contextmanager
     def trial(self, tool: Tool, *, s3: bool = False, line: Line | None = None) -> Iterator[Trial]:

@@ -36,7 +36,7 @@ def levels(bench: Bench) -> Samples:
     otherwise all of it. The unlimited link has no relay."""
     for case, (megabits, one_in, fixed) in _LINKS.items():
         source = stripes(bench.workloads.usr(), one_in, bench.scratch / "stripes.img")
-        for level in ("auto", *fixed):
+        for level in bench.rotated(["auto", *fixed]):
             line = megabits and Line(rate=megabits * 1e6 / 8)
             with bench.trial(US, s3=True, line=line) as trial:
                 yield Key(case, "backup", level), trial.backup(source, f"--compression={level}")
