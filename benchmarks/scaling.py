@@ -24,11 +24,11 @@ def cores(bench: Bench) -> Samples:
         ("two threads", (both, "--processes=1")),
         ("two processes", (both, "--processes=2")),
     ]
-    roots, turn = set(), bench.number % len(ways)
+    roots = set()
     with bench.trial(US) as trial:
         # Ids are keyed, so each way starts from a copy of one empty repository.
         empty = shutil.copytree(trial.site.repository, bench.scratch / "empty")
-        for way, options in ways[turn:] + ways[:turn]:
+        for way, options in bench.rotated(ways):
             shutil.rmtree(trial.site.repository)
             shutil.copytree(empty, trial.site.repository)
             yield Key("usr", "backup", way), trial.backup(source, *options)

@@ -54,8 +54,9 @@ def cinder(bench: Bench) -> Samples:
 
 def sparse(bench: Bench) -> Samples:
     """2 GiB in aligned runs of 4 MiB across 1 TiB of holes, and the same bytes as a dense file."""
-    yield from bench.round_trips("dense", bench.workloads.random(), US)
-    yield from bench.round_trips("sparse", bench.workloads.sparse(), US)
+    cases = [("dense", bench.workloads.random), ("sparse", bench.workloads.sparse)]
+    for case, source in bench.rotated(cases):
+        yield from bench.round_trips(case, source(), US)
 
 
 def sparse_20(bench: Bench) -> Samples:
@@ -63,7 +64,7 @@ def sparse_20(bench: Bench) -> Samples:
     The cache is always cold."""
     size, data = bench.workloads.scaled(TIB), bench.workloads.scaled(20 * GIB)
     bench.workloads.make_room(data * 202 // 100)
-    for case, length in (("dense", data), ("sparse", size)):
+    for case, length in bench.rotated([("dense", data), ("sparse", size)]):
         source = workloads.scattered(bench.scratch / "volume.img", length, data)
         expected = fingerprint(source)
         with replace(bench, warm=False).trial(US) as trial:
@@ -97,7 +98,7 @@ def zeros(bench: Bench) -> Samples:
 def changed(bench: Bench) -> Samples:
     """100 scattered blocks given by --changed, to MinIO, with blockhaul's cache deleted. Both
     volumes hold a distinct 4 KiB page in every 32 MiB, so every leaf of their maps exists."""
-    for case, nominal in (("10 GiB", 10 * GIB), ("1 TiB", TIB)):
+    for case, nominal in bench.rotated([("10 GiB", 10 * GIB), ("1 TiB", TIB)]):
         size = bench.workloads.scaled(nominal, LEAF)
         source = workloads.full_map(bench.scratch / "volume.img", size)
         with bench.trial(US, s3=True) as trial:
@@ -181,7 +182,7 @@ def clone(bench: Bench) -> Samples:
 
 def latency(bench: Bench) -> Samples:
     """The random data to MinIO, through a relay that holds back each reply by 0 or by 50 ms."""
-    for delay in (0, 50):
+    for delay in bench.rotated([0, 50]):
         source = bench.workloads.random()
         yield from bench.round_trips(f"{delay} ms", source, US, s3=True, delay=delay / 1000)
 
