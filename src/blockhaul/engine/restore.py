@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, BinaryIO, cast
 from blockhaul.engine.catalog import Snapshot, describe, find_member, find_snapshot
 from blockhaul.engine.image_mixups import refuse_mixup
 from blockhaul.engine.names import is_file_name
+from blockhaul.engine.own_objects import refuse_to_overwrite_repository
 from blockhaul.engine.reading import minding_prunes
 from blockhaul.engine.restore_member import MemberRestore, RestoreRun
 from blockhaul.engine.salvage import Salvage
@@ -94,6 +95,8 @@ def restore(
     job = repo.job
     if delete and (paths or salvage or not rules.overwrite):
         raise UsageError("delete is for a whole tree; give it overwrite, and no paths or salvage")
+    if rules.overwrite:
+        refuse_to_overwrite_repository(repo, destination)
     repo.keyring.require_reading("restore")
     check_tier(repo, thawing)
     snapshot = find_snapshot(repo, wanted)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from blockhaul.engine.catalog import Snapshot, describe, find_entry, find_member, usable
 from blockhaul.engine.image_mixups import refuse_mixup
+from blockhaul.engine.own_objects import refuse_to_overwrite_repository
 from blockhaul.engine.thaw import Thawing, check_tier, needs_thawing, thaw
 from blockhaul.export import binding
 from blockhaul.export.disk import Disk
@@ -61,6 +62,8 @@ def snapshot_disk(repo: Repo, wanted: str, options: DiskOptions) -> Iterator[Sna
     """When the context ends, all writes are durable."""
     repo.keyring.require_reading("export")
     check_tier(repo, options.thawing)
+    if options.target and options.target.rules.overwrite:
+        refuse_to_overwrite_repository(repo, options.target.locator)
     if options.cache_size is not None:
         check_cache_size(options.cache_size)
     if options.overlay is not None and (not (text := os.fspath(options.overlay)) or "\0" in text):
