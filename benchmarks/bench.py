@@ -25,6 +25,12 @@ Samples = Iterator[tuple[Key, Sample]]
 _Rival = TypeVar("_Rival")
 
 
+def order_of_run(number: int, rivals: list[_Rival]) -> list[_Rival]:
+    """Each run starts with the next one, since whichever goes first tends to be slower."""
+    first = number % max(1, len(rivals))
+    return rivals[first:] + rivals[:first]
+
+
 @contextlib.contextmanager
 def fresh_directory(path: Path) -> Iterator[Path]:
     shutil.rmtree(path, ignore_errors=True)
@@ -100,9 +106,7 @@ class Bench:
         return self.rotated(chosen)
 
     def rotated(self, rivals: list[_Rival]) -> list[_Rival]:
-        """Each run starts with the next one, since whichever goes first tends to be slower."""
-        first = self.number % max(1, len(rivals))
-        return rivals[first:] + rivals[:first]
+        return order_of_run(self.number, rivals)
 
     @contextlib.contextmanager
     def trial(self, tool: Tool, *, s3: bool = False, line: Line | None = None) -> Iterator[Trial]:

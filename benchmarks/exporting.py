@@ -191,11 +191,9 @@ def export_file(bench: Bench) -> Samples:
     order and 8 at a time, and IOPS for 4 KiB at random. CPU and memory are the server's."""
     need("qemu-nbd", "fio")
     source = shutil.copyfile(bench.workloads.random(), bench.scratch / "volume.img")
-    labels = ["NBD", "qemu-nbd", "NVMe/TCP"]
-    first = bench.number % len(labels)
     with bench.trial(US) as trial:
         for load in (LARGE, *SMALL_READS, SMALL_WRITES):
-            for label in labels[first:] + labels[:first]:
+            for label in bench.rotated(["NBD", "qemu-nbd", "NVMe/TCP"]):
                 with file_server(trial, label, source, load is SMALL_WRITES) as server:
                     clients = {"fio": fio} if server.protocol == "nbd" else {}
                     for name, client in {**clients, "Python": our_client}.items():

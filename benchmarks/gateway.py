@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import minio
-from benchmarks.bench import fresh_directory
+from benchmarks.bench import fresh_directory, order_of_run
 from benchmarks.files import GIB, MIB
 from benchmarks.measure import BenchmarkError, environment, settle
 from blockhaul import Budget, KeyFile, Repository
@@ -97,8 +97,7 @@ def put_packs(server: _Server, count: int) -> tuple[float, float, float]:
 def ingest(options: argparse.Namespace) -> None:
     runs: dict[str, list[tuple[float, ...]]] = {name: [] for name in _SERVERS}
     for turn in range(options.runs):
-        names = list(_SERVERS)
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+        for name in order_of_run(turn, list(_SERVERS)):
             with fresh_directory(options.work / "gateway") as folder:
                 settle(folder)
                 with _SERVERS[name](folder) as server:
