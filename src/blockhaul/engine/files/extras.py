@@ -4,31 +4,18 @@ import contextlib
 import os
 import stat
 from collections.abc import Generator, Iterator
-from pathlib import Path
 
 from blockhaul.engine.files.landing import Landing
 from blockhaul.engine.files.selection import Selection
 from blockhaul.repository.listings import Entry
-from blockhaul.runtime.errors import UsageError, VolumeError
+from blockhaul.runtime.errors import VolumeError
 from blockhaul.runtime.job import Job
-from blockhaul.runtime.text import path_text
 from blockhaul.trees.base import is_within, shown, sort_key
 from blockhaul.trees.excludes import WalkRules
 from blockhaul.trees.folders import Folders
 from blockhaul.trees.local import LocalTree
 
 _LOST_AND_FOUND = b"lost+found"  # fsck needs it
-
-
-def refuse_to_delete_repository(location: str, directory: Path) -> None:
-    """A backup leaves its repository out of the tree, so that would count as extra."""
-    if os.path.isdir(location):
-        repository, target = Path(os.path.realpath(location)), Path(os.path.realpath(directory))
-        if repository.is_relative_to(target) or target.is_relative_to(repository):
-            raise UsageError(
-                f"deleting in {path_text(directory)} would reach the repository; restore without "
-                "delete, or to another directory"
-            )
 
 
 def delete_extras(job: Job, landing: Landing, selection: Selection) -> None:

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import BinaryIO
 
-from blockhaul.engine.files.extras import refuse_to_delete_repository
 from blockhaul.engine.files.in_order import write_stream, write_tar, write_target
 from blockhaul.engine.files.selection import Selection
 from blockhaul.engine.files.to_directory import DirectoryRestore
+from blockhaul.engine.own_objects import refuse_to_delete_repository
 from blockhaul.engine.restore_member import RestoreRun
 from blockhaul.repository.snapshots import TREE, Member
 from blockhaul.volumes.backend import Target
@@ -20,7 +20,7 @@ class TreeRestore:
 
     def to_directory(self, directory: Path) -> None:
         if self._run.delete:
-            refuse_to_delete_repository(self._run.repo.backend.location, directory)
+            refuse_to_delete_repository(self._run.repo, directory)
         if self._run.rules.dry_run:
             self._selection.rehearse()
         else:
