@@ -275,6 +275,18 @@ def test_short_and_empty_pages_and_expired_tokens_lose_nothing(aws, rig):
     assert not any(aws.faults.values())
 
 
+@pytest.mark.parametrize(("operation", "kind"), [(GET, "BLOCK"), (LIST, "PAGE")])
+def test_a_token_is_renewed_ten_times_in_a_row_and_no_more(aws, operation, kind):
+    snapshot, expired = aws.add(blocks(0)), invalid(f"INVALID_{kind}_TOKEN")
+    with captured(snapshot.locator) as member:
+        aws.faults[operation] += [expired] * 11
+        with pytest.raises(VolumeError, match=f"{expired.reason}.*; try again later"):
+            read(member, 0, BLOCK)
+        assert not aws.faults[operation]
+        aws.faults[operation] += [expired] * 10
+        assert read(member, 0, BLOCK) == snapshot.block(0)
+
+
 @pytest.mark.slow
 def test_a_backup_ends_even_if_each_listing_voids_all_earlier_tokens(aws, rig):
     aws.listing_voids_tokens, aws.page_sizes = True, lambda most: 2

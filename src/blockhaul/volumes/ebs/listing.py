@@ -16,7 +16,8 @@ _END = 1 << 31  # past any block index
 PAGE_SIZE = 10_000
 KEPT_TOKENS = 60_000  # 29 GiB of data, in about 12 MiB
 _PAGE_WEIGHT = 4  # in tokens
-_RESTARTS = 3
+RENEWALS = 10  # of an expired token, in a row: a new one too may expire before it is used
+_REPEATS = 3
 
 Entries = list[tuple[int, str | None]]
 """Block indexes, each with its token if it has one."""
@@ -126,14 +127,14 @@ class Listing:
             try:
                 entries, following = self._request({"MaxResults": PAGE_SIZE, **place})
             except RefusedError as error:
-                if error.reason != "INVALID_PAGE_TOKEN" or restarts == _RESTARTS:
+                if error.reason != "INVALID_PAGE_TOKEN" or restarts == RENEWALS:
                     raise
                 page_token, restarts = None, restarts + 1
                 continue
             if entries or not following:
                 break
             repeats = repeats + 1 if following == page_token else 0
-            if repeats > _RESTARTS:
+            if repeats > _REPEATS:
                 raise VolumeError("EBS repeats an empty page of a listing; try again later")
             page_token = following
         indexes = [index for index, _ in entries]

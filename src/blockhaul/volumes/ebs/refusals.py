@@ -105,6 +105,8 @@ def _from_reply(
         step = "check the AWS credentials and this machine's clock"
     elif status == 402:
         step = "check the account's EBS quotas"
+    elif reason in ("INVALID_BLOCK_TOKEN", "INVALID_PAGE_TOKEN"):
+        step = "try again later"
     elif action.startswith(("ebs:List", "ebs:Get")):
         step = "check that it is completed, and is not archived, public or on an Outpost"
     else:

@@ -16,7 +16,7 @@ from blockhaul.runtime.lru import Lru
 from blockhaul.runtime.pool import Threads
 from blockhaul.volumes.base import Extent, Volume
 from blockhaul.volumes.ebs.client import BLOCK, IN_FLIGHT, Caller, Reply, having
-from blockhaul.volumes.ebs.listing import Entries, Listing
+from blockhaul.volumes.ebs.listing import RENEWALS, Entries, Listing
 from blockhaul.volumes.ebs.refusals import PassingError, RefusedError
 from blockhaul.volumes.ebs.spelling import SNAPSHOT_ID
 from blockhaul.volumes.source import UntrackedError
@@ -143,18 +143,26 @@ class SnapshotVolume(Volume):
 
     def _fetch(self, index: int) -> bytes | None:
         """None for a block that was never written."""
-        for _ in range(2):
-            listing, token = self._find(index)
-            try:
-                return self._get(index, token)
-            except RefusedError as error:
-                if error.reason != "INVALID_BLOCK_TOKEN":
-                    raise
-                listing.forget(index, token)
-        # Any listing may void the tokens of earlier ones, so none runs during the last attempt.
-        with self._turn:
-            self._written.forget(index)
-            return self._get(index, self._written.token(index))
+        renewals = 0
+        while True:
+            with self._token_for(index, alone=renewals >= 2) as (listing, token):
+                try:
+                    return self._get(index, token)
+                except RefusedError as error:
+                    if error.reason != "INVALID_BLOCK_TOKEN" or renewals == RENEWALS:
+                        raise
+            listing.forget(index, token)
+            renewals += 1
+
+    @contextlib.contextmanager
+    def _token_for(self, index: int, *, alone: bool) -> Iterator[tuple[Listing, str | None]]:
+        """Any listing may void earlier tokens. If `alone`, this one is new, and none follows it."""
+        if alone:
+            with self._turn:
+                self._written.forget(index)
+                yield self._written, self._written.token(index)
+        else:
+            yield self._find(index)
 
     def _find(self, index: int) -> tuple[Listing, str | None]:
         if (changes := self._changes) and changes.cover(index, index + 1):
