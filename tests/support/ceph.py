@@ -37,6 +37,9 @@ osd_pool_default_pg_num = 8
 osd_pool_default_pgp_num = 8
 osd_pool_default_pg_autoscale_mode = off
 osd_crush_chooseleaf_type = 0
+# Six pings to a watch's time-out, as by default. A live client whose watch lapses is blocklisted
+# by the next one that wants its lock.
+objecter_tick_interval = {ping}
 
 [mon]
 public_addr = v2:127.0.0.1:{port}
@@ -146,10 +149,9 @@ def run_ceph(folder, size=20 << 30, *, watch_timeout=30):
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
         ceph, fsid, osd_id = Ceph(folder, stack), uuid.uuid4(), str(uuid.uuid4())
+        watches = {"watch_timeout": watch_timeout, "ping": watch_timeout / 6}
         ceph.conf.write_text(
-            _CONF.format(
-                fsid=fsid, port=port, folder=folder, size=size, watch_timeout=watch_timeout
-            )
+            _CONF.format(fsid=fsid, port=port, folder=folder, size=size, **watches)
         )
         keyring, monmap = folder / "keyring", folder / "monmap"
         keyring.touch(0o600)
