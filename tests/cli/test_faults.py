@@ -110,7 +110,7 @@ def test_a_restore_that_is_stopped_leaves_no_target(saved, number, status, funct
 @pytest.mark.slow
 def test_an_interrupt_does_not_wait_for_a_stalled_write(saved):
     prelude = (
-        "import os, time, blockhaul.cli.main as m; m._SECONDS_TO_CLEAN_UP = 1\n"
+        "import os, time, blockhaul.cli.interrupts as m; m._SECONDS_TO_CLEAN_UP = 1\n"
         "os.pwrite = lambda *_: (os.kill(os.getpid(), 2), time.sleep(600))"
     )
     outcome = spawn("restore", "db", "out", *REPO, prelude=prelude, timeout=120)

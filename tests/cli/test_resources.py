@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -77,7 +78,8 @@ def crawling_backup(*options):
     """It would take hours. It is at work once this yields."""
     Path("disk").write_bytes(noise(16 * MIB))
     words = command(*REPO, "backup", "disk", "--limit-upload", "1K", *options)
-    with subprocess.Popen(words, stdout=subprocess.DEVNULL) as process:
+    # Linux shares the CPU between sessions first, so other tests do not starve --background.
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, start_new_session=True) as process:
         try:
             while not any(Path("repo/data").glob("*")):
                 assert process.poll() is None
@@ -140,9 +142,21 @@ def test_background_and_pinning_reach_every_thread_and_ctrl_c_ends_a_wait(cli):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_that_does_not_wake_the_main_thread_still_ends_a_wait(cli, number):
+    with crawling_backup() as job:
+        main, before = psutil.Process(job.pid), None
+        while before != (before := main.num_ctx_switches()) or main.status() != "sleeping":
+            time.sleep(0.3)
+        os.kill(main.threads()[-1].id, number)  # Linux gives it to the thread that is named
+        assert job.wait(20) == 130
+
+
+@pytest.mark.slow
 def test_hooks_keep_the_usual_priority_in_the_background(cli):
     hooks = "--pre-command", "nice >pre", "--post-command", "nice >post"
-    subprocess.run(command(*REPO, "backup", "disk", "--background", *hooks), check=True)
+    words = command(*REPO, "backup", "disk", "--background", *hooks)
+    subprocess.run(words, check=True, start_new_session=True)
     assert int(Path("pre").read_text()) == int(Path("post").read_text()) == os.nice(0)
 
 

@@ -6,19 +6,16 @@ import importlib
 import io
 import itertools
 import os
-import signal
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 
 from blockhaul.cli.arguments import parse
 from blockhaul.cli.flags import COMMANDS
+from blockhaul.cli.interrupts import take_signals, wake_for_signals
 from blockhaul.cli.output import print_json, say
 from blockhaul.cli.statuses import DAMAGE_FOUND, FAILED, INTERRUPTED, UnopenedError, status_of
 from blockhaul.runtime.errors import BlockhaulError
-
-_SECONDS_TO_CLEAN_UP = 3
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)
 
 
 def main(argv: Sequence[str]) -> int:
@@ -64,6 +61,7 @@ def _run_job(arguments: Namespace) -> int:
                 stack.enter_context(profiled(arguments))
             stack.enter_context(applied(arguments))
             command = _load(arguments.command)
+        wake_for_signals()
         return observed(arguments, command)
 
 
@@ -77,9 +75,7 @@ def _load(command: str) -> Callable[[Namespace], int]:
 
 def run() -> None:
     _occupy_closed_streams()
-    signal.signal(signal.SIGINT, _interrupt)
-    signal.signal(signal.SIGTERM, _interrupt)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)  # a mask is inherited from the parent
+    take_signals()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     gc.set_threshold(50_000)  # imports and maps make many objects and next to no cycles
@@ -96,17 +92,3 @@ def _occupy_closed_streams() -> None:
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(fd)
-
-
-def _interrupt(number: int, frame: object) -> None:
-    """Cleaning up may wait for a stalled request, and to end without it is just as safe."""
-    for each in _SIGNALS:
-        signal.signal(each, _end_now)
-    signal.alarm(_SECONDS_TO_CLEAN_UP)
-    raise KeyboardInterrupt
-
-
-def _end_now(number: int, frame: object) -> None:
-    with contextlib.suppress(OSError):
-        os.write(2, b"error: interrupted; every earlier snapshot is whole\n")
-    os._exit(INTERRUPTED)

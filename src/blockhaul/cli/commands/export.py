@@ -52,7 +52,7 @@ def export(arguments: argparse.Namespace) -> int:
             else:
                 print_lines(*lines)
             for second in itertools.count(1):
-                time.sleep(1)  # a signal that another thread takes wakes nobody
+                time.sleep(1)
                 if second % TIDY_EVERY == 0:
                     give_back_memory()
         except KeyboardInterrupt:
