@@ -35,10 +35,10 @@ def rig(tmp_path, monkeypatch):
 
 @contextlib.contextmanager
 def copy_cut_off(rig, prefix=""):
-    """The store fails for the copy, and answers the test's own thread."""
+    """The store fails for the copy, and answers the test's own thread and its read-ahead."""
 
     def refuse(verb, name):
-        is_ours = threading.current_thread() is threading.main_thread()
+        is_ours = threading.current_thread().name.startswith(("MainThread", "blockhaul-ahead"))
         if name.startswith(("data/", "meta/")) and name.startswith(prefix) and not is_ours:
             raise TransientStoreError("the link is down")
 
