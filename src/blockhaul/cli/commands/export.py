@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import itertools
 import os
 import signal
 import time
@@ -51,10 +50,9 @@ def export(arguments: argparse.Namespace) -> int:
                 print_json(document)
             else:
                 print_lines(*lines)
-            for second in itertools.count(1):
-                time.sleep(1)
-                if second % TIDY_EVERY == 0:
-                    give_back_memory()
+            while True:
+                time.sleep(TIDY_EVERY)
+                give_back_memory()
         except KeyboardInterrupt:
             signal.alarm(0)  # a flush may take long, and a second signal still ends it at once
     return _conclude([each for group in opened for each in group])
